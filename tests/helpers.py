@@ -1,5 +1,10 @@
+import importlib.util
+import os
+from pathlib import Path
+
 import imageio_ffmpeg
 import numpy as np
+import pytest
 import torch
 
 import raygrid
@@ -43,6 +48,20 @@ def random_samples(counts, device, dtype=torch.float64):
 def exact_samples(samples):
     times = exact(samples.t_start), exact(samples.t_end)
     return raygrid.Samples(samples.ray_index.cpu(), *times, samples.offsets.cpu(), samples.dropped)
+
+
+def load_peer(variable, name):
+    """A compiled module from the folder that an environment variable names."""
+    folder = os.environ.get(variable)
+    if not folder:
+        pytest.skip(f"{variable} is not set")
+    paths = sorted(Path(folder).glob(f"{name}*.so"))
+    assert paths, f"{folder} has no {name}.so"
+    # By path, since raygrid's own modules may have the same names.
+    spec = importlib.util.spec_from_file_location(name, paths[0])
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def read_video(path):

@@ -3,15 +3,12 @@
 RAYGRID_TORCH_NGP_BUILD names a folder with its compiled `_gridencoder.so` and `_raymarching.so`.
 """
 
-import importlib.util
 import itertools
 import math
-import os
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import CUBE
+from helpers import CUBE, load_peer
 
 import _gridencoder
 import _raymarching
@@ -25,27 +22,14 @@ POINTS, RAYS, SIDE = 1000, 512, 128
 SCALE_ERROR = 4e-7
 
 
-def load_peer(name):
-    folder = os.environ.get("RAYGRID_TORCH_NGP_BUILD")
-    if not folder:
-        pytest.skip("RAYGRID_TORCH_NGP_BUILD is not set")
-    paths = sorted(Path(folder).glob(f"{name}*.so"))
-    assert paths, f"{folder} has no {name}.so"
-    # By path, since raygrid's own modules have the same names.
-    spec = importlib.util.spec_from_file_location(name, paths[0])
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @pytest.fixture(scope="module")
 def encoders():
-    return _gridencoder, load_peer("_gridencoder")
+    return _gridencoder, load_peer("RAYGRID_TORCH_NGP_BUILD", "_gridencoder")
 
 
 @pytest.fixture(scope="module")
 def marchers():
-    return _raymarching, load_peer("_raymarching")
+    return _raymarching, load_peer("RAYGRID_TORCH_NGP_BUILD", "_raymarching")
 
 
 def zeros(*shape, dtype=torch.float32):

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from helpers import load_peer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -76,6 +77,19 @@ def test_wall_x_forms(device):
         [0, 32, 40],
     )
     assert as_lists(wall_x.backend.get_window_index(grids[:0], 2, 4, 14, 4)) == ([], [0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [1, 32, 512])
+@pytest.mark.parametrize(("merge", "window"), [(2, 4), (1, 3)])
+def test_equals_the_kernel_of_wall_x(count, merge, window):
+    peer = load_peer("RAYGRID_WALL_X_BUILD", "_window_index")
+    grids = torch.randint(2, 65, (count, 3), dtype=torch.int32, device="cuda")
+    grids[:, 0] = grids[:, 0] % 3 + 1
+    arguments = grids, merge, window, 14, merge**2
+    torch.testing.assert_close(
+        wall_x.backend.get_window_index(*arguments), peer.get_window_index_cuda(*arguments)
+    )
 
 
 def test_w1_many_windows(device):
