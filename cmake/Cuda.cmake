@@ -6,8 +6,12 @@ if(NOT RAYGRID_CUDA)
 endif()
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(RAYGRID_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
-               PATH_SUFFIXES bin)
+  # Looks only where build_backend.py does, or the compiler that it fetched could go unused.
+  set(homes $ENV{CUDA_HOME} $ENV{CUDA_PATH})
+  if(NOT homes)
+    set(homes /usr/local/cuda)
+  endif()
+  find_program(RAYGRID_NVCC nvcc HINTS ${homes} PATH_SUFFIXES bin NO_CMAKE_SYSTEM_PATH)
   if(NOT RAYGRID_NVCC AND Python_EXECUTABLE)
     # NVIDIA's packages on PyPI, which build_backend.py asks for.
     execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*sys.path, sep=';')"

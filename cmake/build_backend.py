@@ -19,8 +19,8 @@ _CMAKE_FALSE = ("0", "OFF", "NO", "N", "FALSE")
 
 def _has_nvcc() -> bool:
     """Looks where Cuda.cmake does."""
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
-    in_a_home = any(home and Path(home, "bin/nvcc").exists() for home in homes)
+    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+    in_a_home = any(Path(home, "bin/nvcc").exists() for home in homes or ["/usr/local/cuda"])
     return in_a_home or bool(os.environ.get("CUDACXX") or shutil.which("nvcc"))
 
 
