@@ -20,9 +20,27 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        if os.environ.get("RAYGRID_REQUIRE_GPU"):
-            pytest.fail("RAYGRID_REQUIRE_GPU is set, but there is no CUDA device")
         pytest.skip("no CUDA device")
+
+
+def forbid_skip(report):
+    if os.environ.get("RAYGRID_REQUIRE_GPU") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        report.outcome = "failed"
+        report.longrepr = f"RAYGRID_REQUIRE_GPU forbids this skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return forbid_skip(report) if item.get_closest_marker("cuda") else report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    # A file that is skipped whole never shows whether it has GPU tests.
+    return forbid_skip((yield))
 
 
 @pytest.fixture(autouse=True)
