@@ -1,4 +1,4 @@
-"""`raygrid export`, and the mesh files that raygrid reads and writes."""
+"""`raygrid export`, and the mesh files that raygrid writes."""
 
 import json
 import math
@@ -20,7 +20,6 @@ from known_fields import (
     save_run,
     uniform_field,
 )
-from PIL import Image
 from test_cli import refusal, succeed
 from torch.nn.functional import normalize
 
@@ -165,40 +164,6 @@ def test_a_glb_has_linear_colours_normals_and_a_matte_material(tmp_path):
     colour = tree["accessors"][primitive["attributes"]["COLOR_0"]]
     assert colour["max"] == pytest.approx([0.2140] * 3, abs=1e-4)
     assert tree["materials"][primitive["material"]]["pbrMetallicRoughness"]["metallicFactor"] == 0
-
-
-def test_other_tools_meshes_keep_their_placement_and_paint(tmp_path):
-    plain, painted = trimesh.creation.box(), trimesh.creation.box()
-    texture = trimesh.visual.material.PBRMaterial(
-        baseColorTexture=Image.new("RGB", (2, 2), "#ff8000")
-    )
-    painted.visual = trimesh.visual.TextureVisuals(np.full((8, 2), 0.5), texture)
-    scene = trimesh.Scene(plain)
-    scene.add_geometry(painted, transform=trimesh.transformations.translation_matrix([5, 0, 0]))
-    scene.export(tmp_path / "two.glb")
-    loaded = nerf.load_mesh(tmp_path / "two.glb")
-    moved = loaded.vertices[loaded.faces][..., 0] > 4
-    assert (len(loaded.faces), int(moved.sum())) == (24, 36)
-    assert np.allclose(loaded.colours[loaded.faces][moved], [1, 128 / 255, 0])
-    for name in ("plain.stl", "plain.obj", "plain.ply"):
-        plain.export(tmp_path / name)
-        assert nerf.load_mesh(tmp_path / name).colours is None
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.ply", "text", "cannot read this mesh"),
-        ("a.glb", "", "cannot read this mesh"),
-        ("a.obj", "v 0 0 0\nf 1 2 3\n", "cannot read this mesh"),
-        ("a.obj", "v nan 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n", "not finite"),
-        ("a.blend", "", "must end with one of"),
-    ],
-)
-def test_a_bad_mesh_file_is_named(tmp_path, name, content, cause):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(nerf.RaygridError, match=f"{name}: .*{cause}"):
-        nerf.load_mesh(tmp_path / name)
 
 
 def test_the_default_needs_no_extra_and_replaces_nothing_unasked(run, tmp_path, monkeypatch):

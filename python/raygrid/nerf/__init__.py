@@ -9,7 +9,8 @@ from raygrid.nerf.depth import surface_normals
 from raygrid.nerf.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
 from raygrid.nerf.field import RadianceField, Render
 from raygrid.nerf.mesh import Mesh
-from raygrid.nerf.mesh_files import load_mesh, save_mesh
+from raygrid.nerf.mesh_files import save_mesh
+from raygrid.nerf.mesh_reader import load_mesh
 from raygrid.nerf.output import render_views
 from raygrid.nerf.paths import interpolate, path_through
 from raygrid.nerf.photos import Frame, Mask, PhotoSet

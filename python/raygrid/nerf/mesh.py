@@ -106,3 +106,11 @@ def join_meshes(meshes: Sequence[Mesh]) -> Mesh:
     has_colours = any(mesh.colours is not None for mesh in meshes)
     colours = torch.cat([mesh.paint() for mesh in meshes]) if has_colours else None
     return Mesh(torch.cat([mesh.vertices for mesh in meshes]), faces, colours)
+
+
+def to_linear(srgb: Tensor) -> Tensor:
+    return torch.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
+
+
+def to_srgb(linear: Tensor) -> Tensor:
+    return torch.where(linear <= 0.0031308, linear * 12.92, 1.055 * linear ** (1 / 2.4) - 0.055)

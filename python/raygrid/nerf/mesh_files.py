@@ -1,4 +1,4 @@
-"""Meshes and point clouds as PLY, OBJ and GLB files."""
+"""Writes meshes and point clouds as PLY, OBJ and GLB files."""
 
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from raygrid._extras import import_extra
-from raygrid.nerf.errors import RaygridError
 from raygrid.nerf.files import as_bytes, claim_file, replacing, writing
-from raygrid.nerf.mesh import Mesh, join_meshes
+from raygrid.nerf.mesh import Mesh, to_linear
 
 _WRITTEN = ".ply", ".obj", ".glb"
-_READ = (*_WRITTEN, ".gltf", ".off", ".stl")
 # Beyond this many of its own sizes from the origin, float32 would visibly move a mesh's vertices.
 _FAR = 64
 
@@ -37,32 +35,6 @@ def save_mesh(
     content = encode(mesh, points)
     with writing(path), replacing(path) as partial:
         partial.write_bytes(content)
-
-
-def load_mesh(path: str | Path) -> Mesh:
-    """All of a file's triangles as one mesh. A texture is sampled at the vertices."""
-    path = Path(path)
-    if not path.is_file():
-        raise RaygridError(f"{path}: no such file")
-    if path.suffix.lower() not in _READ:
-        raise RaygridError(f"{path}: a mesh's name must end with one of {', '.join(_READ)}")
-    trimesh = _trimesh(f"reading {path.name}")
-    try:
-        scene = trimesh.load_scene(path, process=False)
-        placings = (scene.graph[node] for node in scene.graph.nodes_geometry)
-        parts = [
-            _read_part(scene.geometry[name], transform, path.suffix.lower() in (".glb", ".gltf"))
-            for transform, name in placings
-            if len(getattr(scene.geometry[name], "faces", ())) > 0
-        ]
-        if not parts:
-            raise ValueError("it has no triangles")
-        return join_meshes(parts)
-    except MemoryError:
-        raise
-    except Exception as error:  # A parser may raise anything on a damaged file.
-        cause = str(error).strip().split("\n")[0] or type(error).__name__
-        raise RaygridError(f"{path}: cannot read this mesh: {cause}") from error
 
 
 def _trimesh(purpose: str) -> Any:
@@ -112,7 +84,7 @@ def _obj(mesh: Mesh, points: bool) -> bytes:
 
 def _glb(mesh: Mesh, points: bool) -> bytes:
     trimesh, offset = _trimesh("writing GLB"), _offset(mesh)
-    linear = None if mesh.colours is None else _to_linear(mesh.colours)
+    linear = None if mesh.colours is None else to_linear(mesh.colours)
     geometry = _geometry(mesh, mesh.vertices - offset, linear if points else None, points)
     if linear is not None and not points:
         # glTF's colours are linear, and trimesh's 8 bits would band in the shadows.
@@ -131,38 +103,3 @@ def _glb(mesh: Mesh, points: bool) -> bytes:
         geometry, transform=trimesh.transformations.translation_matrix(offset.numpy())
     )
     return bytes(scene.export(file_type="glb", include_normals=True, tree_postprocessor=finish))
-
-
-def _read_part(part: Any, transform: Any, is_linear: bool) -> Mesh:
-    vertices = part.vertices @ transform[:3, :3].T + transform[:3, 3]
-    faces = part.faces if np.linalg.det(transform) > 0 else part.faces[:, ::-1]
-    return Mesh(torch.tensor(vertices), torch.tensor(faces.copy()), _read_colours(part, is_linear))
-
-
-def _read_colours(part: Any, is_linear: bool) -> Tensor | None:
-    visual = part.visual
-    stored = getattr(visual, "vertex_attributes", {}).get("color")
-    if stored is None and visual.kind == "texture":
-        material = visual.material
-        if (
-            getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
-        ) and visual.uv is not None:
-            stored, is_linear = visual.to_color().vertex_colors, False
-        elif not is_linear or material.baseColorFactor is not None:
-            stored = np.tile(material.main_color, (len(part.vertices), 1))
-    elif stored is None and visual.defined:
-        stored = visual.vertex_colors
-    if stored is None:
-        return None
-    stored = np.asarray(stored)[:, :3]
-    full = np.iinfo(stored.dtype).max if stored.dtype.kind in "ui" else 1
-    colours = torch.from_numpy(stored / full).float().clamp(0, 1)
-    return _to_srgb(colours) if is_linear else colours
-
-
-def _to_linear(srgb: Tensor) -> Tensor:
-    return torch.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
-
-
-def _to_srgb(linear: Tensor) -> Tensor:
-    return torch.where(linear <= 0.0031308, linear * 12.92, 1.055 * linear ** (1 / 2.4) - 0.055)
