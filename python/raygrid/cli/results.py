@@ -1,5 +1,6 @@
 """The commands that turn a run into something to show."""
 
+import warnings
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -62,7 +63,7 @@ def _stage(checkpoint: Checkpoint, meshes: list[nerf.Mesh]) -> Renderer:
 def _choose_cameras(
     checkpoint: Checkpoint, views: Views | Path, count: int | None, orbit_count: int
 ) -> list[Camera]:
-    space, train = checkpoint.field.space, checkpoint.train_cameras
+    space, train = checkpoint.field.space, checkpoint.upright_cameras
     distance = space.camera_distance * space.scale
     if isinstance(views, Path):
         keys = nerf.read_cameras(views, train[0])
@@ -71,7 +72,9 @@ def _choose_cameras(
         return nerf.orbit(train, space.centre, count or orbit_count)
     if views == Views.path:
         return nerf.path_through(train, distance, count)
-    return checkpoint.test_cameras if views == Views.test else train
+    if count is not None:
+        warnings.warn(f"--frames does not apply to --views {views.value}", stacklevel=2)
+    return checkpoint.test_cameras if views == Views.test else checkpoint.train_cameras
 
 
 def render(
@@ -152,6 +155,9 @@ def export(
     ] = 0.01,
     device: options.Device = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    upright: Annotated[
+        bool, typer.Option("--upright", help="Stand it on the origin, for Blender and the like.")
+    ] = False,
 ) -> None:
     """Write a run's surface as a coloured mesh or point cloud, in the capture's coordinates."""
     if launched_rank() > 0:
@@ -170,13 +176,14 @@ def export(
                 min_piece=min_piece,
                 on_progress=show,
             )
-        nerf.save_mesh(mesh, out, points=points, overwrite=overwrite)
+        up = nerf.up_direction(checkpoint.upright_cameras) if upright else None
+        nerf.save_mesh(mesh, out, points=points, overwrite=overwrite, up=up)
     counts = f"{len(mesh.vertices)} vertices and {len(mesh.faces)} faces"
     print(f"{f'{len(mesh.vertices)} points' if points else counts} are in {out}")
     corners = (
         " ".join(f"{x:.8g}" for x in corner.tolist()) for corner in mesh.vertices.aminmax(dim=0)
     )
-    print("They reach from {} to {}".format(*corners))
+    print("In the capture, they reach from {} to {}".format(*corners))
 
 
 def view(
@@ -211,7 +218,7 @@ def _show(viewer: nerf.Viewer, checkpoint: Checkpoint, meshes: list[nerf.Mesh]) 
     record = checkpoint.record
     test = checkpoint.test_cameras if record.held_out else []
     status = f"Trained for {record.steps} steps in {record.seconds:.0f} s"
-    viewer.show(_stage(checkpoint, meshes), checkpoint.train_cameras, test, status)
+    viewer.show(_stage(checkpoint, meshes), checkpoint.upright_cameras, test, status)
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -20,6 +20,7 @@ from raygrid.nerf.ranks import launched_rank
 from raygrid.nerf.run import refuse_existing_run
 from raygrid.nerf.trainer import Budget
 from raygrid.nerf.viewer.server import LOOPBACK
+from raygrid.nerf.views import rolled
 
 _DEMO_SECONDS = {"cuda": 3.0, "cpu": 20.0}
 
@@ -40,7 +41,7 @@ def _train(
     def start(field: nerf.RadianceField, loaded: nerf.Capture) -> None:
         if viewer is not None:
             splits = loaded.train, loaded.test if loaded.held_out else []
-            train_cameras, test_cameras = ([frame.camera for frame in s] for s in splits)
+            train_cameras, test_cameras = ([rolled(f.camera, f.turns) for f in s] for s in splits)
             viewer.show(field, train_cameras, test_cameras)
 
     with progress_display() as show:

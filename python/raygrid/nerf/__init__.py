@@ -21,7 +21,7 @@ from raygrid.nerf.staging import Stage
 from raygrid.nerf.surface import extract_mesh
 from raygrid.nerf.trainer import Trainer
 from raygrid.nerf.viewer import Viewer
-from raygrid.nerf.views import orbit
+from raygrid.nerf.views import orbit, up_direction
 
 __all__ = [
     "Capture",
@@ -58,4 +58,5 @@ __all__ = [
     "save_mesh",
     "surface_normals",
     "train",
+    "up_direction",
 ]

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from raygrid.nerf.files import replacing
 from raygrid.nerf.settings import Settings
 from raygrid.nerf.space import SceneSpace
 from raygrid.nerf.trainer import Budget, StepFigures
+from raygrid.nerf.views import rolled
 
 FILE_NAME = "checkpoint.safetensors"
 FORMAT = "raygrid-field"
@@ -59,6 +61,14 @@ class Checkpoint:
     record: RunRecord
     state: dict[str, Tensor]
     """`Trainer.state`; empty unless it was asked for."""
+    train_turns: Sequence[int] = ()
+    """Each training view's `Frame.turns`, or nothing if all are zero."""
+
+    @property
+    def upright_cameras(self) -> list[Camera]:
+        """The training cameras, rolled to the way up that their photos are shown."""
+        turns = self.train_turns or [0] * len(self.train_cameras)
+        return list(map(rolled, self.train_cameras, turns))
 
 
 def checkpoint_path(run: str | Path) -> Path:
@@ -77,6 +87,8 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "test_cameras": _pack_cameras(checkpoint.test_cameras),
         **{f"training.{name}": tensor for name, tensor in checkpoint.state.items()},
     }
+    if any(checkpoint.train_turns):
+        tensors["train_turns"] = torch.tensor(checkpoint.train_turns, dtype=torch.uint8)
     parts = {"space": field.space, "shape": field.shape, "run": checkpoint.record}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
     metadata |= {name: json.dumps(asdict(part)) for name, part in parts.items()}  # type: ignore[call-overload]
@@ -150,6 +162,8 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor], with_state: 
         "parameters": (torch.float32, (shape.parameter_count,)),
         "bricks": (torch.int64, (space.levels * math.ceil(side / 4) ** 3,)),
     }
+    if "train_turns" in tensors:
+        expected["train_turns"] = torch.uint8, (len(tensors["train_cameras"]),)
     if with_state:
         expected |= {
             "training.first_moments": expected["parameters"],
@@ -176,7 +190,8 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor], with_state: 
     settings, budget = _read_settings(run["settings"]), Budget(**_known(Budget, run["budget"]))
     record = replace(RunRecord(**_known(RunRecord, run)), settings=settings, budget=budget)
     state = {name.split(".")[1]: tensors[name] for name in expected if "." in name}
-    return Checkpoint(field, *cameras, record, state)
+    turns = (tensors["train_turns"] % 4).tolist() if "train_turns" in tensors else ()
+    return Checkpoint(field, *cameras, record, state, turns)
 
 
 def _check_state(tensors: dict[str, Tensor]) -> None:

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from raygrid.camera import Camera
 from raygrid.nerf.capture import Capture
+from raygrid.nerf.views import rolled, up_direction
 
 Floats = NDArray[np.float64]
 
@@ -20,7 +21,7 @@ _VIEWS = {"from above": (0, 2), "from behind": (0, 1), "from the side": (2, 1)}
 
 def draw_cameras(capture: Capture) -> Image.Image:
     """Three parallel projections at one scale, with the scene's points if the capture has any."""
-    cameras = [frame.camera for frame in capture.frames]
+    cameras = [rolled(frame.camera, frame.turns) for frame in capture.frames]
     positions = np.stack([camera.position.numpy() for camera in cameras])
     middle, axes = positions.mean(0), _upright_axes(cameras)
     spread = float(np.linalg.norm(positions - middle, axis=1).mean()) or 1.0
@@ -62,10 +63,7 @@ def _panel(
 
 def _upright_axes(cameras: list[Camera]) -> Floats:
     """Rows for right, up and ahead, as the cameras have them on the whole."""
-    ups = np.stack([camera.camera_to_world[:3, 1].numpy() for camera in cameras])
-    ups /= np.linalg.norm(ups, axis=1, keepdims=True)
-    up = ups.mean(0) if np.linalg.norm(ups.mean(0)) > 0.05 else ups[0]
-    up /= np.linalg.norm(up)
+    up = up_direction(cameras).numpy()
     forward = np.mean([camera.forward.numpy() for camera in cameras], 0)
     # The nudge settles the choice when the cameras look every way.
     right = np.cross(forward + 1e-3 * np.eye(3)[np.abs(up).argmin()], up)

@@ -11,6 +11,8 @@ from raygrid.nerf.pictures import Header, read_header
 
 Size = tuple[float, float]
 
+_QUARTER_TURNS = {3: 2, 4: 2, 5: 1, 6: 1, 7: 3, 8: 3}
+
 
 def make_frames(listing: Listing) -> tuple[dict[str, list[Frame]], list[Skipped]]:
     """Each split's frames, sorted by path, and all that was skipped."""
@@ -72,7 +74,8 @@ def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
     if camera.camera_to_world.abs().max() > MAX_COORDINATE:
         raise ValueError(f"the pose has a number beyond the limit of {MAX_COORDINATE:g}")
     mask = shot.mask and fit_mask(shot.mask, header, orientation)
-    return Frame(shot.photo, camera, header.has_alpha, orientation, mask, shot.depth_range)
+    turns = _QUARTER_TURNS.get(header.orientation, 0) if orientation == 1 else 0
+    return Frame(shot.photo, camera, header.has_alpha, orientation, mask, shot.depth_range, turns)
 
 
 def fit_mask(mask: Mask, photo: Header, orientation: int) -> Mask:

@@ -1,5 +1,8 @@
 """Writes meshes and point clouds as PLY, OBJ and GLB files."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +29,41 @@ def claim_mesh_file(path: Path, overwrite: bool) -> None:
 
 
 def save_mesh(
-    mesh: Mesh, path: str | Path, *, points: bool = False, overwrite: bool = False
+    mesh: Mesh,
+    path: str | Path,
+    *,
+    points: bool = False,
+    overwrite: bool = False,
+    up: Sequence[float] | Tensor | None = None,
 ) -> None:
-    """Writes the format that the name ends with. With `points`, the faces are left out."""
+    """Writes the format that the name ends with. With `points`, the faces are left out.
+
+    Args:
+        up: stands the mesh on the origin, with this direction along z in PLY, or along y in OBJ
+            and GLB, as Blender expects of each.
+    """
     path = Path(path)
     claim_mesh_file(path, overwrite)
+    if up is not None:
+        mesh = _stood_up(mesh, torch.as_tensor(up).to(mesh.vertices), path.suffix.lower() != ".ply")
     encode = {".ply": _ply, ".obj": _obj, ".glb": _glb}[path.suffix.lower()]
     content = encode(mesh, points)
     with writing(path), replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def _stood_up(mesh: Mesh, up: Tensor, along_y: bool) -> Mesh:
+    if up.shape != (3,) or not 0 < up.norm() < math.inf:
+        raise ValueError(f"up must be three finite numbers, not all zero, not {up.tolist()}")
+    z = up / up.norm()
+    y = torch.linalg.cross(z, z.new_tensor([1, 0, 0] if z[0].abs() < 0.9 else [0, 1, 0]))
+    y /= y.norm()
+    vertices = mesh.vertices @ torch.stack([torch.linalg.cross(y, z), y, z], 1)
+    low, high = vertices.aminmax(dim=0)
+    vertices -= low.lerp(high, low.new_tensor([0.5, 0.5, 0]))
+    if along_y:
+        vertices = vertices[:, [0, 2, 1]] * vertices.new_tensor([1, 1, -1])
+    return replace(mesh, vertices=vertices)
 
 
 def _trimesh(purpose: str) -> Any:

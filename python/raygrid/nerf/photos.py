@@ -42,6 +42,8 @@ class Frame:
     mask: Mask | None = None
     depth_range: tuple[float, float] | None = None
     """How near and how far along the camera's axis the scene lies, if the capture says."""
+    turns: int = 0
+    """The quarter turns clockwise that would stand it upright, if its pose ignores its EXIF tag."""
 
 
 def _decode(frame: Frame, channels: int) -> NDArray[np.uint8]:

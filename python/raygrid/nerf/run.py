@@ -269,7 +269,10 @@ def _save(trainer: Trainer, capture: Capture, budget: Budget, folder: Path) -> N
         capture.held_out,
     )
     train_cameras, test_cameras = ([f.camera for f in s] for s in (capture.train, capture.test))
-    checkpoint = Checkpoint(trainer.field, train_cameras, test_cameras, record, trainer.state)
+    turns = [frame.turns for frame in capture.train]
+    checkpoint = Checkpoint(
+        trainer.field, train_cameras, test_cameras, record, trainer.state, turns
+    )
     save_checkpoint(folder / FILE_NAME, checkpoint)
     # Scores and renders of the checkpoint that was there no longer hold.
     (folder / "metrics.json").unlink(missing_ok=True)

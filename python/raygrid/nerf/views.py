@@ -10,6 +10,9 @@ from torch.nn.functional import normalize
 
 from raygrid.camera import Camera
 
+# Headings that vary by less than this, in square radians, say no more of up than a shaky hand does.
+_ROLL_VARIANCE = 0.01
+
 
 def look_at(position: Tensor, target: Tensor, up: Tensor) -> Tensor:
     """The camera_to_world [3, 4] of a camera at `position` that faces `target`."""
@@ -19,9 +22,25 @@ def look_at(position: Tensor, target: Tensor, up: Tensor) -> Tensor:
 
 
 def up_direction(cameras: Sequence[Camera]) -> Tensor:
-    """The way that the photos have upward, on the whole."""
-    ups = normalize(torch.stack([camera.camera_to_world[:3, 1] for camera in cameras]), dim=1)
-    return normalize(ups.mean(0), dim=0) if ups.mean(0).norm() > 0.05 else ups[0]
+    """[3]: the way that the photos have upward, on the whole."""
+    axes = normalize(torch.stack([camera.camera_to_world[:3, :2] for camera in cameras]), dim=1)
+    rights, ups = axes.unbind(2)
+    rough = ups.mean(0) if ups.mean(0).norm() > 0.05 else ups[0]
+    # People tilt a camera freely but keep it level, so up is across the rightward axes.
+    spread = rights.T @ rights / len(cameras) + _ROLL_VARIANCE * torch.eye(3).to(rights)
+    return normalize(torch.linalg.solve(spread, rough), dim=0)
+
+
+def rolled(camera: Camera, turns: int) -> Camera:
+    """The camera of the same picture, after this many quarter turns clockwise."""
+    for _ in range(turns):
+        pose = camera.camera_to_world
+        pose = pose[:, [1, 0, 2, 3]] * pose.new_tensor([1, -1, 1, 1])
+        k1, k2, p1, p2, *higher = camera.distortion
+        lens = camera.fy, camera.fx, camera.height - camera.cy, camera.cx
+        distortion = k1, k2, p2, -p1, *higher
+        camera = Camera(pose, camera.height, camera.width, *lens, distortion, camera.fisheye)
+    return camera
 
 
 def pinhole(camera: Camera) -> Camera:
