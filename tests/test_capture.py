@@ -56,6 +56,18 @@ def test_a_frames_own_values_override_the_files(tmp_path):
     assert np.allclose(lenses(write(tmp_path, frames, fl_x=10, cx=5)), expected)
 
 
+def test_nerfstudios_list_of_coefficients(tmp_path):
+    frames = [{}, {"distortion_params": [0.2, 0, 0, 0, 0, "0.01"]}, {"k1": 0.3}]
+    write(tmp_path, frames, fl_x=10, distortion_params=[0.1, 0.02, 0.03, 0, 0.004, 0.005])
+    assert [frame.camera.distortion for frame in nerf.load_capture(tmp_path).frames] == [
+        (0.1, 0.02, 0.004, 0.005, 0.03),
+        (0.2, 0, 0, 0.01, 0),
+        (0.3, 0, 0, 0, 0),
+    ]
+    with pytest.raises(nerf.CaptureError, match="must list k1, k2, k3, k4, p1, p2"):
+        nerf.load_capture(write(tmp_path, fl_x=10, distortion_params=[0.1, 0, 0, 0]))
+
+
 def test_distortion_and_pose_are_kept(tmp_path):
     frames = [{"k1": 0.5, "transform_matrix": pose(528980.85)[:3]}]
     write(tmp_path, frames, fl_x=10, k1=0.1, k2=0.2, k3=0.3, p1=0.01, p2=0.02)

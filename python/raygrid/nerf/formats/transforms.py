@@ -27,6 +27,7 @@ _PINHOLES = (
     "PERSPECTIVE",
 )
 _FISHEYES = ("OPENCV_FISHEYE", "RADIAL_FISHEYE", "SIMPLE_RADIAL_FISHEYE", "FISHEYE")
+_LISTED_COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")
 _OTHER_LENS_FLAGS = ("latlong", "equirectangular", "orthographic", "ftheta_p0")
 
 
@@ -135,9 +136,11 @@ def _find_mask(folder: Path, entry: dict[str, Any], photo: Path, finder: Finder)
 
 
 def _frame_values(entry: dict[str, Any], document: dict[str, Any]) -> Mapping[str, Any]:
-    """A frame's own values override the file's, in whichever form each gives a focal length."""
+    """A frame's own values override the file's, in whichever form each gives the lens."""
     own = {key: value for key, value in entry.items() if value is not None}
     overridden = {f"fl_{axis}": None for axis in "xy" if f"camera_angle_{axis}" in own}
+    if not own.keys().isdisjoint(_LISTED_COEFFICIENTS):
+        overridden["distortion_params"] = None
     return ChainMap(own, overridden, document)
 
 
@@ -175,6 +178,10 @@ def _distortion(values: Mapping[str, Any]) -> tuple[tuple[float, ...], bool]:
     model = str(values.get("camera_model") or "OPENCV").strip().upper()
     fisheye = model in _FISHEYES or _is_set(values, "is_fisheye")
     others = [key for key in _OTHER_LENS_FLAGS if _is_set(values, key)]
+    if model in _PINHOLES + _FISHEYES and (listed := values.get("distortion_params")) is not None:
+        if not isinstance(listed, list) or len(listed) != len(_LISTED_COEFFICIENTS):
+            raise ValueError(f'"distortion_params" must list {", ".join(_LISTED_COEFFICIENTS)}')
+        values = dict(zip(_LISTED_COEFFICIENTS, listed, strict=True))
     # Tools disagree on whether a pinhole's k4 multiplies or divides.
     others += [key for key in ("k4", "k5", "k6")[fisheye:] if _number(values, key) != 0]
     if model not in _PINHOLES + _FISHEYES or others:
