@@ -102,6 +102,24 @@ def test_heic_without_its_extra_gets_the_install_command(tmp_path, monkeypatch):
         nerf.load_capture(tmp_path)
 
 
+def test_heic_is_known_under_another_name(tmp_path, monkeypatch):
+    photo = write_capture(tmp_path, "transforms") / "images/a.png"
+    pillow_heif.from_pillow(pattern()).save(photo)
+    assert_cameras(nerf.load_capture(tmp_path))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(MissingExtraError, match=r"a\.png needs pillow_heif"):
+        nerf.load_capture(tmp_path)
+
+
+def test_a_tiff_with_a_damaged_tag_is_named(tmp_path):
+    photo = write_capture(tmp_path, "transforms") / "images/a.png"
+    pattern().save(photo, "TIFF")
+    offsets_as_whole, as_fraction = b"\x11\x01\x04\0", b"\x11\x01\x05\0"
+    photo.write_bytes(photo.read_bytes().replace(offsets_as_whole, as_fraction))
+    with pytest.raises(nerf.CaptureError, match=r"a\.png: cannot read this photo"):
+        read_photo(first_frame(tmp_path))
+
+
 @pytest.mark.parametrize("exif", [b"Exif\0\0junk", tagged(9).tobytes(), tagged(0).tobytes()])
 def test_a_senseless_tag_is_as_none(tmp_path, exif):
     pattern().save(write_capture(tmp_path, "transforms") / "images/a.png", exif=exif)

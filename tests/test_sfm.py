@@ -193,7 +193,7 @@ def write_video(path, photos):
     plain.unlink()
 
 
-def test_a_video_gives_its_sharp_frames_and_their_poses(tmp_path, monkeypatch):
+def test_a_video_gives_its_sharp_frames_and_their_poses(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(video, "_FEWEST_PHOTOS", 10)
     views = corner_views(30)
     blur = ImageFilter.GaussianBlur(1.5)
@@ -202,7 +202,7 @@ def test_a_video_gives_its_sharp_frames_and_their_poses(tmp_path, monkeypatch):
         [photo if i % 3 == 1 else photo.filter(blur) for i, (_, photo) in enumerate(views)],
     )
     capture = nerf.load_capture(tmp_path)
-    assert capture.format == "video"
+    assert (capture.format, caplog.messages) == ("video", [])
     assert_true_poses(capture.frames, [camera for camera, _ in views[1::3]])
     monkeypatch.setattr(store, "solve", refuse_to_solve)
     assert nerf.load_capture(tmp_path / "my: walk.MOV").source == capture.source
@@ -216,6 +216,19 @@ def test_bad_videos_are_named(tmp_path):
     with pytest.raises(nerf.CaptureError, match=r"a\.mp4: cannot read this video: .*Invalid data"):
         nerf.load_capture(tmp_path / "a.mp4")
     assert sorted(os.listdir(tmp_path)) == ["a.mp4", "b.mp4"]
+
+
+def test_sound_alone_is_not_a_video(tmp_path):
+    words = "-v", "error", "-f", "lavfi", "-i", "sine=d=0.1", tmp_path / "a.mp4"
+    subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), *words], check=True)
+    with pytest.raises(nerf.CaptureError, match="it has no pictures"):
+        nerf.load_capture(tmp_path)
+
+
+def test_a_drawing_of_the_cameras_does_not_become_a_photo(copy):
+    result = CliRunner().invoke(app, ["inspect", str(copy), "--draw", str(copy / "cameras.png")])
+    assert "would be taken for a photo" in result.stderr
+    assert not (copy / "cameras.png").exists()
 
 
 def test_pairs_grow_with_the_count_and_find_alike_photos_far_apart():

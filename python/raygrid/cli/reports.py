@@ -84,6 +84,10 @@ def inspect(
         masks = (frame.mask.path for frame in loaded.frames if frame.mask)
         if draw.exists() and any(map(draw.samefile, [*(f.path for f in loaded.frames), *masks])):
             raise ValueError(f"--draw would replace {draw}, which is part of the capture")
+        # These formats take every picture in the folder, and one more would change the poses.
+        folders = {frame.path.parent.resolve() for frame in loaded.frames}
+        if loaded.format in ("photos", "LLFF") and draw.parent.resolve() in folders:
+            raise ValueError(f"{draw} would be taken for a photo; give --draw another folder")
         with replacing(draw) as partial:
             draw_cameras(loaded).save(partial, "PNG")
     if as_json:

@@ -13,11 +13,12 @@ from raygrid._extras import import_extra
 from raygrid.nerf.errors import CaptureError
 
 MAX_PIXELS = 2**28
-_HEIF_SUFFIXES = (".heic", ".heif")
+_HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
     ".png",
     ".jpg",
     ".jpeg",
+    ".jfif",
     ".webp",
     ".tif",
     ".tiff",
@@ -39,6 +40,7 @@ _TURNS = {
 _DECODING_ERRORS = (
     OSError,
     SyntaxError,
+    TypeError,
     ValueError,
     EOFError,
     RuntimeError,
@@ -60,9 +62,9 @@ class Header:
 
 @contextmanager
 def open_photo(path: Path) -> Iterator[Image.Image]:
-    if path.suffix.lower() in _HEIF_SUFFIXES:
-        import_extra("pillow_heif", "colmap", f"reading {path}").register_heif_opener()
     try:
+        if _is_heif(path):
+            import_extra("pillow_heif", "colmap", f"reading {path}").register_heif_opener()
         with _open_any_size(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 size = f"{image.width}x{image.height}"
@@ -72,6 +74,12 @@ def open_photo(path: Path) -> Iterator[Image.Image]:
         raise CaptureError(f"{path}: cannot read this photo: not a known image format") from None
     except _DECODING_ERRORS as error:
         raise CaptureError(f"{path}: cannot read this photo: {error}") from error
+
+
+def _is_heif(path: Path) -> bool:
+    """Phones and sharing services also send these under names that end in .jpg."""
+    with path.open("rb") as file:
+        return path.suffix.lower() in _HEIF_SUFFIXES or file.read(11)[4:] == b"ftyphei"
 
 
 def _open_any_size(path: Path) -> Image.Image:

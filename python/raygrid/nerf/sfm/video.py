@@ -1,6 +1,7 @@
 """Takes sharp, evenly spaced photos from a video."""
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -23,6 +24,7 @@ _CANDIDATES = 5
 def extract_photos(video: Path, folder: Path) -> list[str]:
     """Writes the sharpest frame of each stretch of the video, upright, and returns the names."""
     ffmpeg = import_extra("imageio_ffmpeg", "colmap", f"reading {video}")
+    logging.getLogger("imageio_ffmpeg").addFilter(_is_of_concern)
     try:
         with closing(ffmpeg.read_frames(str(video))) as reader:
             facts = next(reader)
@@ -42,8 +44,14 @@ def extract_photos(video: Path, folder: Path) -> list[str]:
     except (OSError, RuntimeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        cause = str(error).strip().splitlines()[-1]
+        has_none = "does not contain any stream" in str(error)
+        cause = "it has no pictures" if has_none else str(error).strip().splitlines()[-1]
         raise CaptureError(f"{video}: cannot read this video: {cause}") from None
+
+
+def _is_of_concern(record: logging.LogRecord) -> bool:
+    """imageio-ffmpeg warns of a changed size whenever a phone's video is turned upright."""
+    return "different from the source frame size" not in record.getMessage()
 
 
 def _save_sharpest(reader: Iterator[Any], candidates: int, total: int, folder: Path) -> list[str]:
