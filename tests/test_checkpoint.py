@@ -56,6 +56,11 @@ def test_a_checkpoint_holds_the_field_and_its_cameras(run, path):
     assert all(map(torch.equal, view, run.field.render(run.capture.test[0].camera)))
 
 
+def test_a_run_opens_in_a_folder_whose_name_is_not_utf8(run, tmp_path):
+    folder = shutil.copytree(run.folder, tmp_path / os.fsdecode("café".encode("cp1252")))
+    assert load_checkpoint(folder).field.parameters.equal(run.field.parameters)
+
+
 def test_version_1_as_documented_opens_and_renders(tmp_path, device):
     """Stands for users' stored files, so it must never be edited to follow the code."""
     level = {"scale": 1.0, "rows": 32, "last_vertex": 2, "hashed": False, "multipliers": [1, 3, 9]}

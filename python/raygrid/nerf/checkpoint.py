@@ -107,7 +107,7 @@ def load_checkpoint(
         raise CheckpointError(f"{path}: no such checkpoint")
     try:
         # safetensors reports every failure to open a file as its absence.
-        with path.open("rb"), safe_open(path, "pt") as file:
+        with path.open("rb") as opened, safe_open(_utf8_path(path, opened.fileno()), "pt") as file:
             metadata = file.metadata() or {}
             _check_format(path, metadata)
             names = [n for n in file.keys() if with_state or not n.startswith("training.")]  # noqa: SIM118
@@ -133,6 +133,12 @@ def load_checkpoint(
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
         raise CheckpointError(f"{path}: the checkpoint is damaged: {cause}") from None
     return replace(checkpoint, field=checkpoint.field.to(device))
+
+
+def _utf8_path(path: Path, descriptor: int) -> str:
+    """safetensors writes to any path, but opens only those that are UTF-8."""
+    is_utf8 = str(path) == str(path).encode(errors="replace").decode()
+    return str(path) if is_utf8 else f"/dev/fd/{descriptor}"
 
 
 def _check_format(path: Path, metadata: dict[str, str]) -> None:
