@@ -8,11 +8,12 @@ import argparse
 import copy
 import importlib
 import importlib.util
+import statistics
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from timing import eager_ms, graph_ms
+from timing import eager_ms, graph_ms, wait
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, scaled_dot_product_attention
 
@@ -51,12 +52,21 @@ def report_both(
         return torch.autograd.grad(forward(*leaves), leaves, incoming)
 
     report(f"{name}, with backward", both, incoming.device, graph)
+    if incoming.is_cuda and name == "raygrid":
+        # PyTorch hands each backward pass to another thread, once for a whole model.
+        with torch.autograd.set_multithreading_enabled(False):
+            report(f"{name}, with backward on the caller's thread", both, incoming.device)
 
 
 def check(found: Tensor, expected: Tensor, tolerance: float) -> None:
     error = float((found.cpu().double() - expected.cpu()).norm() / expected.norm())
     if not error <= tolerance:
         raise SystemExit(f"wrong: relative error {error:.3g}")
+
+
+def index_and_wait(grids: Tensor, device: torch.device) -> None:
+    raygrid.window_index(grids, device=device)
+    wait(device)
 
 
 def index(device: torch.device) -> None:
@@ -69,7 +79,7 @@ def index(device: torch.device) -> None:
         found = raygrid.window_index(grids, device=device)
         if tuple(t.tolist() for t in found) != oracle.window_index(grids.tolist(), 2, 4):
             raise SystemExit("wrong index")
-        report("raygrid", partial(raygrid.window_index, grids, device=device), device)
+        report("raygrid", partial(index_and_wait, grids, device), device)
         if importlib.util.find_spec("transformers"):
             stock = importlib.import_module("transformers.vision_utils").get_vision_window_index
             report("transformers", partial(stock, grids, 2, 112, 14), device)
@@ -160,13 +170,15 @@ def quadtree_of(name: str, device: torch.device) -> None:
     with torch.no_grad():
         expected = oracle.quadtree_attention(exact, exact, exact, heads, topks, twin.weight, local)
         check(module(corner, corner, corner), expected, 2e-3)
+    report_both("raygrid", attend, maps, True)
     if device.type == "cuda":
+        leaves = [t.detach().requires_grad_() for t in maps]
+        incoming = torch.randn(batch, size[0] * size[1], heads, dim, device=device)
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-    report_both("raygrid", attend, maps)
-    if device.type == "cuda":
+        torch.autograd.grad(attend(*leaves), leaves, incoming)
         peak = torch.cuda.max_memory_allocated(device) - before
-        print(f"  raygrid's peak memory: {peak / 2**20:.0f} MiB")
+        print(f"  raygrid's peak memory, with backward: {peak / 2**20:.0f} MiB")
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     rows = [x.flatten(2).unflatten(1, (heads, dim)).mT.to(dtype).contiguous() for x in finest]
     if device.type == "cuda" or batch == 1:
@@ -198,15 +210,15 @@ def tower(device: torch.device) -> None:
         expected, found = (model(patches, grid).pooler_output for model in models.values())
         check(found, expected.double(), 0.1)
         for label, model in models.items():
-            times = []
-            for _ in range(3):
+            times: list[float] = []
+            while len(times) < 9 and sum(times) < 5000:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 start.record()
                 model(patches, grid)
                 end.record()
                 end.synchronize()
                 times.append(start.elapsed_time(end))
-            print(f"  {label}: {sorted(times)[1]:.4g} ms")
+            print(f"  {label}: {statistics.median(times):.4g} ms")
 
 
 def main() -> None:

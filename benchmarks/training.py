@@ -96,6 +96,7 @@ class Scene:
             for _ in range(ROUND_STEPS):
                 trainer.compute_gradients()
                 trainer.apply_gradients()
+            trainer.decay_parameters()
             trainer.refresh_occupancy()
 
         print("\n| kernel | us a step |\n|---|---|")

@@ -1,6 +1,7 @@
 """The fused training step, occupancy refresh and renderer, against their oracles."""
 
 import copy
+import math
 from dataclasses import replace
 
 import pytest
@@ -196,6 +197,18 @@ def test_learns_colour_and_depth_in_the_captures_units(small_capture, device):
     hit = true_depth.isfinite()
     assert (view.depth.flatten() / true_depth - 1)[hit].abs().median() < 0.02
     assert view.opacity.flatten()[~hit].mean() < 0.03
+
+
+@pytest.mark.parametrize(("samples", "share"), [(2**12, 1 / 64), (2**19, 1)])
+def test_weight_decay_follows_the_learning_rate_and_the_batch(
+    small_capture, device, samples, share
+):
+    settings = replace(SETTINGS, weight_decay=0.5, sample_budget=samples)
+    trainer = nerf.Trainer(load_photos(small_capture)[1], device, settings)
+    expected = trainer.field.parameters * math.exp(-16 * 0.1 * 0.5 * share)
+    trainer.control[0] = 0.1
+    trainer.decay_parameters()
+    assert_near(trainer.field.parameters, expected)
 
 
 def test_a_resumed_cpu_run_equals_an_unbroken_one(small_capture):

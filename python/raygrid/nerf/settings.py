@@ -27,6 +27,7 @@ _RANGES = {
     "distortion_steps": (0, 2**31 - 1),
     "min_transmittance": (0, 0.5),
     "occupancy_decay": (0, 1),
+    "weight_decay": (0, 1),
 }
 
 
@@ -62,6 +63,9 @@ class Settings:
     """A cell is occupied if a step through it would be at least this opaque."""
     photo_bytes: int | None = None
     """The most device memory for photos. Beyond it, a share of them rotates from host memory."""
+    weight_decay: float = 0.015
+    """As in AdamW, for a step of 2^18 samples or more, and less in proportion for a smaller one.
+    Without it, a long run's parameters drift and held-out views stop improving."""
 
     def __post_init__(self) -> None:
         positive = "cells_per_pixel", "pixels_per_step", "cone", "learning_rate", "huber_delta"

@@ -182,6 +182,14 @@ class Trainer:
         arrays = field.parameters, self.gradients, *moments, field.half_parameters
         ops.adam_step(*arrays, self.control, *self.settings.betas, 1e-15, True)
 
+    def decay_parameters(self) -> None:
+        """A round's weight decay at once: each step touches only some of the table's rows."""
+        share = min(self.sample_budget * self.ranks.count / 2**18, 1)
+        rate = -ROUND_STEPS * share * self.settings.weight_decay
+        self.field.parameters.mul_((self.control[0] * rate).exp())
+        if self.field.half_parameters is not None:
+            self.field.half_parameters.copy_(self.field.parameters)
+
     def refresh_occupancy(self) -> None:
         s = self.settings
         threshold = s.occupancy_opacity / self.field.shape.step
@@ -228,6 +236,7 @@ class Trainer:
             self.compute_gradients()
             self.apply_gradients()
         if (self.steps + count) % ROUND_STEPS == 0:
+            self.decay_parameters()
             self.refresh_occupancy()
 
     def _advance(self, count: int) -> None:
