@@ -74,7 +74,7 @@ def test_a_ray_in_the_plane_of_a_face_meets_it_on_the_face(on, with_gradients):
     triangles = vertices[faces][hits.face[hit]].double()
     on_ray = origins.double().lerp(aims.double(), hits.t[:, None])
     # OptiX's own t is only as good as the plane gives it.
-    for points in [hits.position] + [on_ray] * (with_gradients or on.name != "optix"):
+    for points in (hits.position, on_ray):
         assert oracle.triangle_distance(points[hit], triangles).max() < 2e-3
     assert hits.barycentric.min() > -4e-3
 
@@ -328,7 +328,7 @@ def test_faces_without_area_and_doubled_ones(on):
     scene = on.scene(vertices, [[3, 4, 5], [3, 3, 3], [0, 1, 2], [0, 1, 2]])
     hits = scene.intersect(on([[0.25, 0.25, 2], [0, 0, 2]]), on(DOWN))
     assert hits.t.tolist() == [2, 2]
-    assert hits.face[0] == 2 or on.name == "optix"
+    assert hits.face[0] == 2
     assert scene.trace_reflections(on([0.25, 0.25, 2]), on(DOWN), 2).valid.tolist() == [True, False]
     near = scene.closest_point(on([1.5, 1.5, 3]))
     assert (near.face, near.distance, near.normal.tolist()) == (0, 2, [0, 0, 0])

@@ -1,4 +1,4 @@
-// OptiX finds each hit; the tasks read the rows, judge the hits and write the results.
+// OptiX proposes each hit; the tasks read the rows, judge the hits and write the results.
 #include <optix.h>
 
 #include "mesh/optix/parameters.h"
@@ -34,10 +34,14 @@ RAYGRID_DEVICE Found look_up(const Forest& forest, int instance, int index) {
   return {leaf, placement.first_id + leaf->id()};
 }
 
+// Returns false, and leaves the search as it was, where OptiX's arithmetic might answer otherwise
+// than ours.
 template <bool IsSegment>
-RAYGRID_DEVICE void trace(const Forest& forest, RowSearch<IsSegment>& search) {
+RAYGRID_DEVICE bool trace(const Forest& forest, RowSearch<IsSegment>& search) {
   const Vec3 origin = search.ray.origin();
   const Vec3 direction = search.ray.direction();
+  // Such rays run exactly through edges, which OptiX gives to one side only.
+  if (direction.x == 0 || direction.y == 0 || direction.z == 0) return false;
   const unsigned flags = (search.any ? OPTIX_RAY_FLAG_TERMINATE_ON_FIRST_HIT : 0U) |
                          (IsSegment || search.skip_count > 0 ? 0U : OPTIX_RAY_FLAG_DISABLE_ANYHIT);
   auto t = static_cast<unsigned>(search.leg);
@@ -46,15 +50,23 @@ RAYGRID_DEVICE void trace(const Forest& forest, RowSearch<IsSegment>& search) {
   // The bounds are excluded. Below the least normal number, a bound might count as zero.
   const float low = greater(nextafterf(search.low, INFINITY), FLT_MIN);
   const float high = nextafterf(search.high, 0.0F);
-  if (!(low <= high)) return;
+  if (!(low <= high)) return true;
   optixTrace(parameters.scene, make_float3(origin.x, origin.y, origin.z),
              make_float3(direction.x, direction.y, direction.z), low, high, 0.0F,
              OptixVisibilityMask{1}, flags, 0, 1, 0, t, leaf, instance);
-  if (leaf == ~0U) return;
-  search.high = __uint_as_float(t);
-  search.leaf = static_cast<int>(leaf);
-  search.instance = static_cast<int>(instance);
-  search.face = look_up(forest, search.instance, search.leaf).face;
+  if (leaf == ~0U) return true;
+  // It cannot tell apart faces that are this near.
+  if (__uint_as_float(t) < kRounding) return false;
+  const Tree top(forest.tree);
+  if (forest.parts == nullptr) {
+    search.visit(top, static_cast<int>(leaf));
+  } else {
+    const Placement& placement = top.placement(static_cast<int>(instance));
+    HitSearch<IsSegment> inner = search.inside(placement);
+    inner.visit(part_at(forest.parts, placement.tree), static_cast<int>(leaf));
+    search.adopt(inner, static_cast<int>(instance));
+  }
+  return search.face >= 0;
 }
 
 template <class AnyTask>
@@ -62,7 +74,12 @@ RAYGRID_DEVICE void generate() {
   const AnyTask& task = current_task<AnyTask>();
   auto search = task.start(current_row());
   do {
-    if (search.limit() >= 0) trace(task.forest, search);
+    if (search.limit() < 0 || trace(task.forest, search)) continue;
+    if (task.forest.parts != nullptr) {
+      walk_forest<true>(task.forest, search);
+    } else {
+      walk_forest<false>(task.forest, search);
+    }
   } while (task.finish(current_row(), search));
 }
 
