@@ -10,7 +10,8 @@ namespace raygrid {
 // Makes this thread's writes visible before its later ones. On the CPU the atomics do that.
 RAYGRID_HD void publish_writes() {
 #ifdef __CUDA_ARCH__
-  __threadfence();
+  // Cheaper than __threadfence, which also puts all threads' fences in one order.
+  asm volatile("fence.acq_rel.gpu;" : : : "memory");
 #endif
 }
 
@@ -18,9 +19,9 @@ RAYGRID_HD void publish_writes() {
 // writes, through load_published.
 RAYGRID_HD int exchange_in_order(int* target, int value) {
 #ifdef __CUDA_ARCH__
-  __threadfence();
+  publish_writes();
   const int old = atomicExch(target, value);
-  if (old != 0) __threadfence();
+  if (old != 0) publish_writes();
   return old;
 #else
   return std::atomic_ref<int>(*target).exchange(value, std::memory_order_acq_rel);
@@ -29,9 +30,9 @@ RAYGRID_HD int exchange_in_order(int* target, int value) {
 
 RAYGRID_HD int increment_in_order(int* target) {
 #ifdef __CUDA_ARCH__
-  __threadfence();
+  publish_writes();
   const int old = atomicAdd(target, 1);
-  __threadfence();
+  publish_writes();
   return old;
 #else
   return std::atomic_ref<int>(*target).fetch_add(1, std::memory_order_acq_rel);

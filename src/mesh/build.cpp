@@ -195,11 +195,24 @@ struct Refit {
     if (survey->unchanged || index >= site.header->node_count) return;
     Node* node = site.nodes + index;
     const Packet<int, 4> children = node->children;
+    // All are read before any write, which a later read would have to follow.
+    int ids[4];
+    RAYGRID_UNROLL
+    for (int slot = 0; slot < 4; ++slot)
+      ids[slot] = is_leaf(children[slot]) ? site.leaves[~children[slot]].id() : -1;
+    Node fitted;
+    bool only_leaves = true;
+    RAYGRID_UNROLL
+    for (int slot = 0; slot < 4; ++slot) only_leaves = only_leaves && children[slot] < 0;
     RAYGRID_UNROLL
     for (int slot = 0; slot < 4; ++slot) {
-      const int leaf = ~children[slot];
-      if (children[slot] >= 0 || children[slot] == kNoChild) continue;
-      node->set_box(slot, site.write_leaf(leaf, site.leaves[leaf].id()));
+      const Box box = ids[slot] >= 0 ? site.write_leaf(~children[slot], ids[slot]) : Box::empty();
+      fitted.set_box(slot, box);
+      if (!only_leaves && ids[slot] >= 0) node->set_box(slot, box);
+    }
+    RAYGRID_UNROLL
+    for (int i = 0; i < 6; ++i) {
+      if (only_leaves) node->planes[i] = fitted.planes[i];
     }
     while (is_last_to_reach(*node)) {
       const Box box = whole_box(*node);

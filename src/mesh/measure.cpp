@@ -143,14 +143,20 @@ struct MeasureFound {
     RAYGRID_HD void operator()(int64_t index, Real value) const { outputs[index] = value; }
   };
 
-  RAYGRID_HD void operator()(int64_t row) const {
+  // Each leg of a reflection starts from the one before. Other items are taken one by one, so that
+  // neighbouring threads write neighbouring results.
+  static constexpr bool kChained = std::is_same_v<Map, HitMap>;
+
+  RAYGRID_HD void operator()(int64_t index) const {
+    const int64_t row = kChained || call.width == 1 ? index : index / call.width;
+    const int64_t first = kChained ? row * call.width : index;
     Real inputs[Map::kInputs];
     store_vector(inputs, load_vector(static_cast<const Real*>(call.first.data) + 3 * row));
     if constexpr (Map::kQuery >= 6) {
       store_vector(inputs + 3, load_vector(static_cast<const Real*>(call.second.data) + 3 * row));
     }
     if constexpr (Map::kQuery == 7) inputs[6] = static_cast<Real>(limit_at(call.high, row));
-    for (int64_t item = row * call.width; item < (row + 1) * call.width; ++item) {
+    for (int64_t item = first; item < first + (kChained ? call.width : 1); ++item) {
       const int64_t id = call.ids[item];
       Real outputs[Map::kOutputs] = {INFINITY};
       int64_t shape = kNothing;
@@ -164,7 +170,7 @@ struct MeasureFound {
         if (call.stride[i] != 0)
           static_cast<Real*>(call.values.data)[call.start[i] + item * call.stride[i]] = outputs[i];
       }
-      if constexpr (std::is_same_v<Map, HitMap>) {
+      if constexpr (kChained) {
         store_vector(inputs, load_vector(outputs + 1));
         store_vector(inputs + 3, load_vector(outputs + 10));
       }
@@ -196,7 +202,8 @@ void measure(Context& context, const Geometry& geometry, const MeasureCall& call
     data_as<Real>(call.first);
     data_as<Real>(call.second);
     mesh::with_map(call.measure, [&]<class Map>(Map /*map*/) {
-      for_each(context, call.rows, mesh::MeasureFound<Real, Map>{geometry, call});
+      using Body = mesh::MeasureFound<Real, Map>;
+      for_each(context, call.rows * (Body::kChained ? 1 : call.width), Body{geometry, call});
     });
   });
 }

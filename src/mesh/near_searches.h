@@ -15,8 +15,8 @@ struct Placed {
 
   [[nodiscard]] RAYGRID_HD float limit() const { return search.limit(); }
 
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const {
-    const FourBoxes boxes = node.boxes();
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
+    const FourBoxes boxes = tree.node(node).boxes();
     const Quad3 centre = (boxes.low + boxes.high) * Quad(0.5F);
     const Quad3 half = (boxes.high - boxes.low) * Quad(0.5F);
     Quad low[3];
@@ -64,8 +64,8 @@ struct NearSearch {
   [[nodiscard]] RAYGRID_HD Quad distances(const FourBoxes& boxes) const {
     return probe.squared_distances(boxes) * (1 - kRounding);
   }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const {
-    return distances(node.boxes());
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
+    return distances(tree.node(node).boxes());
   }
 
   template <class Shape>

@@ -154,8 +154,8 @@ struct BeamSearch {
   [[nodiscard]] RAYGRID_HD Quad distances(const FourBoxes& boxes) const {
     return beam.distances(boxes);
   }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const {
-    return distances(node.boxes());
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
+    return distances(tree.node(node).boxes());
   }
 
   RAYGRID_HD void consider(const Triangle<float>& /*rounded*/, int64_t face) {

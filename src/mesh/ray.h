@@ -42,21 +42,40 @@ class Ray {
   [[nodiscard]] RAYGRID_HD Vec3 origin() const { return unrotated(origin_); }
   [[nodiscard]] RAYGRID_HD Vec3 direction() const { return unrotated(direction_); }
 
+  // Is near for rays that are alike.
+  [[nodiscard]] RAYGRID_HD Vec3 landmark() const { return origin_ + direction_ * 0.5F; }
+
   [[nodiscard]] RAYGRID_HD bool is_usable() const {
     return all_finite(origin_) && all_finite(direction_) && direction_.z != 0 &&
            max_norm(origin_) < 0x1p60F;
   }
 
-  // Where it enters each box after `from`, or infinity.
-  [[nodiscard]] RAYGRID_HD Quad entries(const Node& node, float from) const {
-    Quad entry(from);
-    Quad exit(FLT_MAX);
+  // Where it enters each of a node's boxes after `from`, which is not negative; or infinity.
+  [[nodiscard]] RAYGRID_HD Quad entries(const Tree& tree, int node, float from) const {
+    Quad in[3];
+    Quad out[3];
     RAYGRID_UNROLL
-    for (const Slab& slab : slabs_) {
-      entry = greater(multiply_add(node.planes[slab.near_plane], slab.inverse, slab.entry), entry);
-      exit = lesser(multiply_add(node.planes[slab.near_plane ^ 1], slab.inverse, slab.exit), exit);
+    for (int i = 0; i < 3; ++i) {
+      const Slab& slab = slabs_[i];
+      in[i] = multiply_add(tree.plane(node, slab.near_plane), slab.inverse, slab.entry);
+      out[i] = multiply_add(tree.plane(node, slab.near_plane ^ 1), slab.inverse, slab.exit);
     }
-    return up_to(entry, exit);
+#if __CUDA_ARCH__ == 900
+    // Comparisons are what a walk waits for, and Hopper compares three integers at once. Floats
+    // order as their bits do, but among the negative ones, which all lie before `from`.
+    Quad found;
+    RAYGRID_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto bits = [i](const Quad& quad) { return __float_as_int(quad[i]); };
+      const int entry = max(__vimax3_s32(bits(in[0]), bits(in[1]), bits(in[2])), bits(from));
+      const int exit = __vimin3_s32(bits(out[0]), bits(out[1]), bits(out[2]));
+      found.lanes[i] = entry <= exit ? __int_as_float(entry) : INFINITY;
+    }
+    return found;
+#else
+    return up_to(greater(greater(in[0], in[1]), greater(in[2], Quad(from))),
+                 lesser(lesser(out[0], out[1]), out[2]));
+#endif
   }
 
   // Whether the ray's whole line meets the triangle. Through an edge or a vertex it meets every

@@ -28,7 +28,7 @@ struct HitSearch {
   // The bounds count the direction as it is given.
   RAYGRID_HD void aim(Vec3 origin, Vec3 direction, float t_min, float t_max) {
     ray = Ray(origin, direction);
-    const float slowdown = 1 / ray.speedup();
+    const float slowdown = unit_scale(ray.speedup());  // Its inverse.
     low = t_min * slowdown;
     high = ray.is_usable() && t_min < t_max ? lesser(t_max * slowdown, FLT_MAX) : -1;
     end *= slowdown;
@@ -37,7 +37,9 @@ struct HitSearch {
 
   [[nodiscard]] RAYGRID_HD float t() const { return high * ray.speedup(); }
   [[nodiscard]] RAYGRID_HD float limit() const { return high; }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const { return ray.entries(node, low); }
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
+    return ray.entries(tree, node, low);
+  }
 
   [[nodiscard]] RAYGRID_HD bool passes(int64_t id, const Crossing& crossing) const {
     for (int i = 0; i < skip_count; ++i) {
@@ -76,6 +78,11 @@ struct HitSearch {
   RAYGRID_HD void enter(const Placement& placement, int number, const Tree& part) {
     HitSearch inner = inside(placement);
     walk(part, inner);
+    adopt(inner, number);
+  }
+
+  // Takes over what was found inside an instance.
+  RAYGRID_HD void adopt(const HitSearch& inner, int number) {
     if (inner.face == face) return;
     high = inner.t();
     face = inner.face;
@@ -91,7 +98,9 @@ struct CrossingCount {
   int winding;
 
   [[nodiscard]] RAYGRID_HD float limit() const { return ray.is_usable() ? FLT_MAX : -1; }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const { return ray.entries(node, 0); }
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
+    return ray.entries(tree, node, 0);
+  }
 
   RAYGRID_HD void visit(const Tree& tree, int index) {
     Crossing crossing;

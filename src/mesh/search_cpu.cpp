@@ -33,7 +33,11 @@ void interleave_rays(const AnyTask& task, int64_t next, int64_t end) {
         walk.start();
       }
       busy = true;
-      walk.template step<false>(tree, stack, search);
+      if (walk.at_node()) {
+        walk.take_node(tree, stack, search);
+      } else {
+        walk.take_leaf(tree, stack, search);
+      }
       if (walk.done()) continue;
       const auto* ahead = static_cast<const char*>(walk.template ahead<TriangleLeaf>(tree));
       __builtin_prefetch(ahead);

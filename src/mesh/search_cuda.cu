@@ -5,10 +5,8 @@ namespace raygrid::mesh {
 namespace {
 
 constexpr int kThreads = 128;
-// A warp takes this many rows from the shared counter at once.
-constexpr int kRowsTaken = 64;
 // With fewer lanes than this still walking, the others take up new rows.
-constexpr int kBusyLanes = 20;
+constexpr int kBusyLanes = 22;
 
 using Counter = unsigned long long;  // NOLINT(google-runtime-int): the atomics' own type
 
@@ -18,12 +16,12 @@ struct RowSupply {
   int left = 0;
 
   // A row for each lane that wants one, as far as they go; -1 for the others.
-  RAYGRID_DEVICE int64_t share_out(bool wants, Counter* taken, int64_t rows) {
+  RAYGRID_DEVICE int64_t share_out(bool wants, Counter* taken, int64_t rows, int at_once) {
     const uint32_t wanting = __ballot_sync(kAllLanes, wants);
     if (left == 0 && next < rows) {
-      const Counter first = lane_index() == 0 ? atomicAdd(taken, Counter{kRowsTaken}) : 0;
+      const Counter first = lane_index() == 0 ? atomicAdd(taken, static_cast<Counter>(at_once)) : 0;
       next = static_cast<int64_t>(__shfl_sync(kAllLanes, first, 0));
-      left = static_cast<int>(clamp<int64_t>(rows - next, 0, kRowsTaken));
+      left = static_cast<int>(clamp<int64_t>(rows - next, 0, at_once));
     }
     const int rank = __popc(wanting & lanes_before());
     const int64_t own = wants && rank < left ? next + rank : -1;
@@ -33,6 +31,24 @@ struct RowSupply {
     return own;
   }
 };
+
+// Whether the walks that have just begun will keep to the same nodes. The warp then does best to
+// finish them together, since lanes that read one node share the read.
+template <class Search>
+RAYGRID_DEVICE bool keep_together(const Search& search, bool begun) {
+  if constexpr (requires { search.ray; }) {
+    const uint32_t lanes = __ballot_sync(kAllLanes, begun);
+    if (__popc(lanes) < 8) return false;
+    const int first = lowest_bit(lanes);
+    const Vec3 own = search.ray.landmark();
+    const Vec3 other{__shfl_sync(kAllLanes, own.x, first), __shfl_sync(kAllLanes, own.y, first),
+                     __shfl_sync(kAllLanes, own.z, first)};
+    return __all_sync(kAllLanes, !begun || max_norm(own - other) < 0.125F);
+  } else {
+    // Rows are sorted by their points, but not by their directions.
+    return !std::is_same_v<decltype(search.probe), RayProbe>;
+  }
+}
 
 // Warps stay resident, and a lane whose walk has ended does not wait long for the others.
 template <class AnyTask>
@@ -45,8 +61,10 @@ __global__ void __launch_bounds__(kThreads)
   Walk walk;
   RowSupply supply;
   int64_t row = -1;
+  bool together = true;
   while (true) {
-    const int64_t place = supply.share_out(row < 0, taken, rows);
+    const bool renews = supply.left == 0;
+    const int64_t place = supply.share_out(row < 0, taken, rows, (together ? 1 : 4) * kWarpSize);
     if (place >= 0) {
       row = order != nullptr ? order[place] : place;
       search = task.start(row);
@@ -54,9 +72,16 @@ __global__ void __launch_bounds__(kThreads)
     }
     const bool more = supply.next < rows;
     if (!more && __all_sync(kAllLanes, row < 0)) return;
-    do {
-      if (!walk.done()) walk.step(tree, stack, search);
-    } while (__popc(__ballot_sync(kAllLanes, !walk.done())) >= (more ? kBusyLanes : 1));
+    if (renews) together = keep_together(search, place >= 0);
+    const int busy = more && !together ? kBusyLanes : 1;
+    for (int walking = busy; walking >= busy;) {
+      if (walk.at_node()) walk.take_node(tree, stack, search);
+      const int at_leaves = __popc(__ballot_sync(kAllLanes, walk.at_leaf()));
+      walking = __popc(__ballot_sync(kAllLanes, !walk.done()));
+      // A leaf's test costs the warp as much for one lane as for all.
+      if ((together ? 4 : 2) * at_leaves >= walking && walk.at_leaf())
+        walk.take_leaf(tree, stack, search);
+    }
     if (row >= 0 && walk.done()) {
       if (task.finish(row, search)) {
         walk.start();

@@ -69,8 +69,11 @@ struct RayTask : Task {
       search.margin = kRounding * static_cast<float>(lesser(reach, 16.0) + offset);
       search.end = own_t(1);
     }
+    // NaN is caught before `greater`, through which OptiX's compiler does not pass it.
+    const float low = own_t(limit_at(call.low, row));
+    const float high = own_t(limit_at(call.high, row));
     search.aim(vector_cast<float>(anchor + along * moved), vector_cast<float>(along),
-               greater(0.0F, own_t(limit_at(call.low, row))), own_t(limit_at(call.high, row)));
+               greater(0.0F, low), low < high ? high : -1);
     // A segment of no length is clear, but a ray with no direction is no question.
     const bool asked =
         all_finite(origin) && all_finite(along) && (IsSegment || max_norm(along) > 0);

@@ -46,6 +46,8 @@ struct Frame {
 constexpr int kNoChild = INT32_MIN;
 constexpr int64_t kMaxElements = int64_t{1} << 29;
 
+RAYGRID_HD bool is_leaf(int child) { return static_cast<uint32_t>(child) > uint32_t{1} << 31; }
+
 // The root is node 0. A missing child has an empty box.
 struct alignas(64) Node {
   Quad planes[6];  // By axis, low and then high; a lane for each child.
@@ -144,6 +146,11 @@ class Tree {
   [[nodiscard]] RAYGRID_HD const TreeHeader& header() const { return *header_; }
   [[nodiscard]] RAYGRID_HD const Node& node(int index) const {
     return reinterpret_cast<const Node*>(header_ + 1)[index];
+  }
+  // node(index).planes[plane], with fewer instructions on CUDA where `plane` varies.
+  [[nodiscard]] RAYGRID_HD const Quad& plane(int index, uint32_t plane) const {
+    constexpr uint32_t kQuads = sizeof(Node) / sizeof(Quad);
+    return reinterpret_cast<const Quad*>(header_ + 1)[kQuads * index + plane];
   }
   template <class Leaf>
   [[nodiscard]] RAYGRID_HD const Leaf& leaf(int index) const {

@@ -1,6 +1,6 @@
 // Walks a tree, nearest child first, for a visitor that has:
-//   float limit() const           how far it still looks; finite, and negative once it is done
-//   Quad distances(const Node&)   for each child a lower bound, not below zero
+//   float limit() const                     how far it still looks; finite, and negative once done
+//   Quad distances(const Tree&, int node)   for each child a lower bound, not below zero
 //   void visit(const Tree&, int leaf)
 #pragma once
 
@@ -20,7 +20,7 @@ template <class Visitor>
 RAYGRID_HD void walk_by_parents(const Tree& tree, int top, Visitor& visitor) {
   for (int index = top, slot = 0;;) {
     const Node& node = tree.node(index);
-    const uint32_t rest = lanes_up_to(visitor.distances(node), visitor.limit()) >> slot;
+    const uint32_t rest = lanes_up_to(visitor.distances(tree, index), visitor.limit()) >> slot;
     if (rest == 0) {
       if (index == top) return;
       index = node.parent / 4;
@@ -43,6 +43,8 @@ RAYGRID_HD void walk_by_parents(const Tree& tree, int top, Visitor& visitor) {
 class Walk {
  public:
   [[nodiscard]] RAYGRID_HD bool done() const { return child_ == kNoChild; }
+  [[nodiscard]] RAYGRID_HD bool at_node() const { return child_ >= 0; }
+  [[nodiscard]] RAYGRID_HD bool at_leaf() const { return is_leaf(child_); }
 
   RAYGRID_HD void start() {
     child_ = 0;
@@ -55,23 +57,21 @@ class Walk {
     return child_ >= 0 ? static_cast<const void*>(&tree.node(child_)) : &tree.leaf<Leaf>(~child_);
   }
 
-  // Takes a node or a leaf. With Onward, it also takes a leaf that the node leads to.
-  template <bool Onward = true, class Visitor>
-  RAYGRID_HD void step(const Tree& tree, Waiting* stack, Visitor& visitor) {
-    if (child_ >= 0) {
-      if (size_ > kStackSize - 3) {
-        walk_by_parents(tree, child_, visitor);
-        child_ = kNoChild;
-      } else {
-        descend(tree.node(child_), stack, visitor);
-      }
-      if (done()) resume(stack, visitor.limit());
-      if constexpr (!Onward) return;
+  template <class Visitor>
+  RAYGRID_HD void take_node(const Tree& tree, Waiting* stack, Visitor& visitor) {
+    if (size_ > kStackSize - 3) {
+      walk_by_parents(tree, child_, visitor);
+      child_ = kNoChild;
+    } else {
+      descend(tree.node(child_), visitor.distances(tree, child_), visitor.limit(), stack);
     }
-    if (child_ < 0 && !done()) {
-      visitor.visit(tree, ~child_);
-      resume(stack, visitor.limit());
-    }
+    if (done()) resume(stack, visitor.limit());
+  }
+
+  template <class Visitor>
+  RAYGRID_HD void take_leaf(const Tree& tree, const Waiting* stack, Visitor& visitor) {
+    visitor.visit(tree, ~child_);
+    resume(stack, visitor.limit());
   }
 
  private:
@@ -83,58 +83,62 @@ class Walk {
     }
   }
 
-  RAYGRID_HD static void order(int& near, int& far) {
-    const int least = lesser(near, far);
-    far = greater(near, far);
-    near = least;
-  }
-
-  RAYGRID_HD static int child_for(const Packet<int, 4>& children, int key) {
 #ifdef __CUDA_ARCH__
-    return (key & 2) != 0 ? ((key & 1) != 0 ? children[3] : children[2])
-                          : ((key & 1) != 0 ? children[1] : children[0]);
-#else
-    return children[key & 3];
-#endif
-  }
-
-  template <class Visitor>
-  RAYGRID_HD void descend(const Node& node, Waiting* stack, const Visitor& visitor) {
-    const Quad distances = visitor.distances(node);
-    const float limit = visitor.limit();
-#ifdef __CUDA_ARCH__
+  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, Waiting* stack) {
     const Packet<int, 4> children = node.children;
+    Waiting met[4];
+    RAYGRID_UNROLL
+    for (int slot = 0; slot < 4; ++slot) met[slot] = {children[slot], distances[slot]};
+    const auto order = [&](int near, int far) {
+      const Waiting a = met[near];
+      const Waiting b = met[far];
+      const bool swapped = b.distance < a.distance;
+      met[near] = swapped ? b : a;
+      met[far] = swapped ? a : b;
+    };
+    order(0, 1);
+    order(2, 3);
+    order(0, 2);
+    order(1, 3);
+    order(1, 2);
+    RAYGRID_UNROLL
+    for (int rank = 3; rank > 0; --rank) {
+      if (met[rank].distance <= limit) stack[size_++] = met[rank];
+    }
+    child_ = met[0].distance <= limit ? met[0].child : kNoChild;
+  }
 #else
+  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, Waiting* stack) {
     // A CPU gains from not sorting one child, where a warp would wait for the lanes with more.
-    const Packet<int, 4>& children = node.children;
     const uint32_t met = lanes_up_to(distances, limit);
     if ((met & (met - 1)) == 0) {
-      child_ = met == 0 ? kNoChild : children[lowest_bit(met)];
+      child_ = met == 0 ? kNoChild : node.children[lowest_bit(met)];
       return;
     }
-#endif
     // Distances sort as their bits do, and the last two bits can hold the slot.
     int keys[4];
     RAYGRID_UNROLL
     for (int slot = 0; slot < 4; ++slot)
       keys[slot] = (reinterpret_bits<int>(distances[slot]) & 0x7ffffffc) | slot;
-    order(keys[0], keys[1]);
-    order(keys[2], keys[3]);
-    order(keys[0], keys[2]);
-    order(keys[1], keys[3]);
-    order(keys[1], keys[2]);
+    const auto order = [&](int near, int far) {
+      const int least = lesser(keys[near], keys[far]);
+      keys[far] = greater(keys[near], keys[far]);
+      keys[near] = least;
+    };
+    order(0, 1);
+    order(2, 3);
+    order(0, 2);
+    order(1, 3);
+    order(1, 2);
     RAYGRID_UNROLL
     for (int rank = 3; rank > 0; --rank) {
       const auto distance = reinterpret_bits<float>(keys[rank] & ~3);
-#ifdef __CUDA_ARCH__
-      if (distance <= limit)
-#endif
-        stack[size_] = {child_for(children, keys[rank]), distance};
+      stack[size_] = {node.children[keys[rank] & 3], distance};
       size_ += distance <= limit ? 1 : 0;
     }
-    child_ =
-        reinterpret_bits<float>(keys[0] & ~3) <= limit ? child_for(children, keys[0]) : kNoChild;
+    child_ = node.children[keys[0] & 3];
   }
+#endif
 
   int child_ = kNoChild;
   int size_ = 0;
@@ -144,7 +148,10 @@ template <class Visitor>
 RAYGRID_HD void walk(const Tree& tree, Visitor& visitor) {
   Waiting stack[kStackSize];
   Walk walk;
-  for (walk.start(); !walk.done();) walk.step(tree, stack, visitor);
+  for (walk.start(); !walk.done();) {
+    if (walk.at_node()) walk.take_node(tree, stack, visitor);
+    if (walk.at_leaf()) walk.take_leaf(tree, stack, visitor);
+  }
 }
 
 // Visits a top tree, for a search that also has enter(placement, instance, the instance's tree).
@@ -154,7 +161,9 @@ struct AmongInstances {
   const void* parts;
 
   [[nodiscard]] RAYGRID_HD float limit() const { return search.limit(); }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Node& node) const { return search.distances(node); }
+  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& top, int node) const {
+    return search.distances(top, node);
+  }
 
   RAYGRID_HD void visit(const Tree& top, int leaf) const {
     const int instance = top.leaf<EdgeLeaf>(leaf).id();
