@@ -5,9 +5,17 @@ namespace raygrid::binding {
 namespace {
 
 const std::string kLevel =
-    "Tensor q, Tensor k, Tensor v, Tensor? weight, Tensor? parent_probabilities, Tensor? "
-    "parent_kept, "
-    "Tensor? key_mask, int heads, int keep, bool drop_kept, bool channels_last";
+    "Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? weights, Tensor? taps, "
+    "Tensor? parent_probabilities, Tensor? parent_kept, "
+    "int step, int heads, int keep, bool drop_kept, bool channels_last";
+
+// One level's part of a tensor that has a row for each. A view of it might not be aligned.
+ConstArray row_for(const View& all, int step, int64_t row_size) {
+  if (!all.present()) return {};
+  expect(step >= 0 && step < all.size(0), "step is out of range");
+  const int64_t bytes = all.type() == ScalarType::Double ? 8 : 4;
+  return {all.data<char>() + step * row_size * bytes, dtype_of(all.type())};
+}
 
 struct LevelArguments {
   QuadTreeLevel level;
@@ -49,7 +57,10 @@ struct LevelArguments {
                                             {batches, parents, level.heads, level.parent_keep});
     level.keep = call.int32("keep");
     level.drop_kept = call.flag("drop_kept");
-    level.weight = call.input("weight", {real}, {});
+    const int step = call.int32("step");
+    level.weight = row_for(call.input("weights", {real}, {kAny}), step, 1);
+    level.taps = row_for(call.input("taps", {real}, {kAny, kTaps, channels}), step,
+                         int64_t{kTaps} * channels);
   }
 };
 
@@ -72,6 +83,8 @@ void backward(Call& call) {
   const LevelArguments in(call);
   const QuadTreeLevel& l = in.level;
   const int64_t channels = int64_t{l.heads} * l.dim;
+  const int64_t tap_sums =
+      l.taps.data != nullptr ? (l.batches * in.queries + kCellsATapSum - 1) / kCellsATapSum : 0;
   QuadTreeGradients gradients{
       call.input("kept", {ScalarType::Int}, {l.batches, in.queries, l.heads, l.keep, 2})
           .data<int32_t>(),
@@ -83,14 +96,15 @@ void backward(Call& call) {
       call.result(in.real, {l.batches, in.parents, l.heads, l.parent_kept != nullptr ? l.dim : 0}),
       call.result(in.real, {l.batches, in.parents, l.heads,
                             l.parent_probabilities.data != nullptr ? l.parent_keep : 0}),
-      call.result(in.real, {l.batches, in.parents, l.heads})};
+      call.result(in.real, {l.batches, in.parents, l.heads}),
+      call.result(in.real, {tap_sums, kTaps, channels})};
   if (l.parent_kept == nullptr) gradients.of_parent_message = {};
   quadtree_level_backward(call, l, gradients);
 }
 const Operator<backward> kBackward(
     "quadtree_level_backward(" + kLevel +
     ", Tensor kept, Tensor of_message, Tensor? of_probabilities, bool deterministic) -> (Tensor, "
-    "Tensor, Tensor, Tensor, Tensor)");
+    "Tensor, Tensor, Tensor, Tensor, Tensor)");
 
 }  // namespace
 }  // namespace raygrid::binding

@@ -139,6 +139,9 @@ struct QuadTreeLevel {
   int keep = 0;
   bool drop_kept = false;  // Leaves the kept keys out of the message.
   ConstArray weight;       // One number that scales the message, optional.
+  // Optional, if the maps are of one size: [10, heads * dim], a depthwise 3 x 3 kernel and then its
+  // bias. The convolution of the values that are not masked is added to the message.
+  ConstArray taps;
 };
 
 struct QuadTreeResults {
@@ -161,7 +164,11 @@ struct QuadTreeGradients {
   Array of_parent_message;   // These two are present if the inputs are.
   Array of_parent_probabilities;
   Array of_weight;  // [B, blocks of 2 x 2 queries, heads], to be summed
+  Array of_taps;    // [B * queries / kCellsATapSum rounded up, 10, heads * dim], likewise
 };
+
+constexpr int kTaps = 10;
+constexpr int kCellsATapSum = 64;
 
 void quadtree_level_backward(Context& context, const QuadTreeLevel& level,
                              const QuadTreeGradients& gradients);

@@ -42,8 +42,9 @@ struct IndexedBody {
                                  const Take& take) const {
     const Workspace<Real> space(memory, call.candidates, 1);
     const int squares = divide_up(call.siblings, 4);
-    const int64_t position = item.batch * call.positions + item.position / squares;
-    const int first = static_cast<int>(item.position % squares) * 4;
+    const int64_t own = squares == 1 ? item.position : item.position / squares;
+    const int64_t position = item.batch * call.positions + own;
+    const int first = static_cast<int>(item.position - own * squares) * 4;
     const int64_t sibling = position * call.siblings + first;
     const int64_t a_list = int64_t{call.candidates} * call.heads;
     const Square lists =
@@ -53,22 +54,23 @@ struct IndexedBody {
     const int64_t own_table = item.batch * call.table_rows * stride + int64_t{item.head} * call.dim;
 
     for (uint32_t left = (1U << lesser(call.siblings - first, 4)) - 1; left != 0;) {
-      uint32_t differing = 0;
+      bool differing = false;
       bool out_of_range = false;
       team.sync();
       for (int c = team.rank(); c < call.candidates; c += Team::kSize) {
         const int64_t row = index_at(call, lists[lowest_bit(left)] + int64_t{c} * call.heads);
-        RAYGRID_UNROLL
-        for (int s = 1; s < 4; ++s) {
-          if (!call.shared_index && (left >> s & 1U) != 0 &&
-              index_at(call, lists[s] + int64_t{c} * call.heads) != row) {
-            differing |= 1U << s;
+        if (!call.shared_index) {
+          // With no branch between them, the reads overlap.
+          RAYGRID_UNROLL
+          for (int s = 1; s < 4; ++s) {
+            const int other = (left >> s & 1U) != 0 ? s : lowest_bit(left);
+            differing |= index_at(call, lists[other] + int64_t{c} * call.heads) != row;
           }
         }
         space.rows[c] = row >= 0 && row < call.table_rows ? static_cast<int>(row) : -1;
         out_of_range = out_of_range || space.rows[c] < 0;
       }
-      const uint32_t live = team.ballot(differing != 0) == 0 ? left : 1U << lowest_bit(left);
+      const uint32_t live = team.ballot(differing) == 0 ? left : 1U << lowest_bit(left);
       take(Batch{
           Square::in_a_row(sibling * call.heads + item.head, call.heads, live).times(call.dim),
           Square::in_a_row(sibling * a_list + item.head, a_list, live),

@@ -3,6 +3,7 @@
 // workspace, and the backward pass works them out again.
 #pragma once
 
+#include "attention/local_term.h"
 #include "attention/team.h"
 
 namespace raygrid::attention {
@@ -320,47 +321,61 @@ struct LevelBackward : LevelBody<Real> {
   }
 };
 
-// `Teams::transpose` turns [batches, rows, columns] of any type into Real [batches, columns, rows].
+// `Teams::transpose` turns each [batches, rows, columns] into [batches, columns, rows].
+template <class T>
+struct Transposes {
+  int64_t batches;
+  int rows;
+  struct {
+    const T* source;
+    int columns;
+    RealOf<T>* target;
+  } maps[3];
+};
+
+// The queries can lie where their results go, since a team has read its own before it writes.
 template <class Teams, class Real>
-QuadTreeLevel with_channels_last(Context& context, QuadTreeLevel level) {
-  const auto prepare = [&](ConstArray& array, MapSize size) {
-    if (!level.channels_last) {
-      const int channels = level.heads * level.dim;
-      const int area = size.height * size.width;
-      Real* copy = context.scratch<Real>(level.batches * channels * area);
-      with_scalar(array.dtype, [&]<class T>(T /*scalar*/) {
-        if constexpr (std::is_same_v<RealOf<T>, Real>) {
-          Teams::transpose(context, data_as<T>(array), level.batches, channels, area, copy);
-          array = {copy, kDTypeOf<Real>};
-        }
-      });
+QuadTreeLevel with_channels_last(Context& context, QuadTreeLevel level, Real* query_results) {
+  ConstArray* maps[] = {&level.queries, &level.keys, &level.values};
+  with_scalar(level.queries.dtype, [&]<class T>(T /*scalar*/) {
+    if constexpr (std::is_same_v<RealOf<T>, Real>) {
+      if (level.channels_last) return;
+      Transposes<T> all{level.batches, level.heads * level.dim, {}};
+      for (int i = 0; i < 3; ++i) {
+        const int area = LevelBody<Real>::area(i == 0 ? level.query_size : level.key_size);
+        Real* copy = i == 0 ? query_results : context.scratch<Real>(all.batches * all.rows * area);
+        all.maps[i] = {data_as<T>(*maps[i]), area, copy};
+        *maps[i] = {copy, kDTypeOf<Real>};
+      }
+      Teams::transpose(context, all);
     }
-    data_as<Real>(array);
-  };
-  prepare(level.queries, level.query_size);
-  prepare(level.keys, level.key_size);
-  prepare(level.values, level.key_size);
+  });
+  for (const ConstArray* map : maps) data_as<Real>(*map);
   return level;
 }
 
 template <class Teams>
 void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeResults& results) {
   with_real(results.message.dtype, [&]<class Real>(Real /*real*/) {
-    const LevelBody<Real> base{with_channels_last<Teams, Real>(context, level)};
+    const LevelBody<Real> base{
+        with_channels_last<Teams>(context, level, data_as<Real>(results.message))};
     Teams::run(context, base.work(1, false), LevelForward<Real>{base, results});
+    if (level.taps.data != nullptr) add_local_term(context, base.level, results.message);
   });
 }
 
 template <class Teams>
 void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeGradients& gradients) {
   with_real(gradients.of_message.dtype, [&]<class Real>(Real /*real*/) {
-    const LevelBody<Real> base{with_channels_last<Teams, Real>(context, level)};
+    const LevelBody<Real> base{
+        with_channels_last<Teams>(context, level, data_as<Real>(gradients.of_queries))};
     const Work work = base.work(2, true);
     const int64_t size = 2 * level.batches * base.area(level.key_size) * level.heads * level.dim;
     Teams::summing(context, data_as<Real>(gradients.of_keys_and_values), size, work.positions,
                    gradients.deterministic, [&]<class Sink>(const Sink& sink) {
                      Teams::run(context, work, LevelBackward<Real, Sink>{base, gradients, sink});
                    });
+    if (level.taps.data != nullptr) add_local_term_gradients(context, base.level, gradients);
   });
 }
 

@@ -7,6 +7,12 @@ namespace {
 
 struct LevelTeams : ThreadTeams {
   template <class T>
+  static void transpose(Context& context, const Transposes<T>& all) {
+    for (const auto& map : all.maps)
+      transpose(context, map.source, all.batches, all.rows, map.columns, map.target);
+  }
+
+  template <class T>
   static void transpose(Context& context, const T* source, int64_t batches, int rows, int columns,
                         RealOf<T>* target) {
     constexpr int kStrip = 16;
@@ -36,6 +42,9 @@ void run(Context& context, const QuadTreeLevel& level, const Outputs& outputs) {
   }
   require(level.parent_kept != nullptr || level.parent_probabilities.data == nullptr,
           "the parent's probabilities need its kept keys");
+  require(level.taps.data == nullptr || (level.query_size.height == level.key_size.height &&
+                                         level.query_size.width == level.key_size.width),
+          "taps need queries and values of one size");
   RAYGRID_RETURN_ON_CUDA(context, run_level_cuda(context, level, outputs));
   run_level<LevelTeams>(context, level, outputs);
 }

@@ -8,10 +8,13 @@ constexpr int kSide = 32;
 constexpr int kTransposeWarps = 4;
 
 template <class T>
-__global__ void transpose_kernel(const T* source, int rows, int columns, RealOf<T>* target) {
+__global__ void transpose_kernel(const __grid_constant__ Transposes<T> all) {
   __shared__ RealOf<T> square[kSide][kSide + 1];
+  const auto [source, columns, target] = all.maps[blockIdx.y];
+  const int rows = all.rows;
   const unsigned down = divide_up(rows, kSide);
   const unsigned across = divide_up(columns, kSide);
+  if (blockIdx.x >= all.batches * down * across) return;
   const int64_t matrix = int64_t{blockIdx.x / down / across} * rows * columns;
   const auto top = static_cast<int>(blockIdx.x % down * kSide);
   const auto left = static_cast<int>(blockIdx.x / down % across * kSide);
@@ -33,11 +36,11 @@ __global__ void transpose_kernel(const T* source, int rows, int columns, RealOf<
 
 struct LevelTeams : WarpTeams {
   template <class T>
-  static void transpose(Context& context, const T* source, int64_t batches, int rows, int columns,
-                        RealOf<T>* target) {
-    const int64_t blocks = batches * divide_up(rows, kSide) * divide_up(columns, kSide);
-    launch(context, transpose_kernel<T>, {blocks, kTransposeWarps * kWarpSize}, source, rows,
-           columns, target);
+  static void transpose(Context& context, const Transposes<T>& all) {
+    int columns = 0;
+    for (const auto& map : all.maps) columns = greater(columns, map.columns);
+    const int64_t blocks = all.batches * divide_up(all.rows, kSide) * divide_up(columns, kSide);
+    launch(context, transpose_kernel<T>, {blocks, kTransposeWarps * kWarpSize, 0, 3}, all);
   }
 };
 

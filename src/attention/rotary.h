@@ -9,6 +9,7 @@ namespace raygrid::attention {
 template <class Real, int N>
 class Turn {
  public:
+  Turn() = default;
   RAYGRID_HD Turn(const Rotary& rotary, int64_t token, int dim, int channel, bool transposed) {
     const int64_t first = token * dim + channel;
     const auto* cosines = static_cast<const Real*>(rotary.cosines.data) + first;

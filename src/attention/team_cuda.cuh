@@ -24,7 +24,8 @@ class WarpTeam : public WarpLanes<kWarpSize> {
     for (int first = 0; first < list.dim; first += 8 * V) {
       const int channel = first + V * member();
       Values held[4];
-      hold(siblings, channel, list.dim, held);
+      // Each lane holds them in an order of its own, so that it always keeps the first sums.
+      hold(siblings, channel, list.dim, member() % 4, held);
       for (int start = 0; start < list.count; start += 4 * kInFlight) {
         // Neighbouring reads are of neighbouring rows, so that the warp writes 32 results in a row.
         const auto row_for = [&](int i) { return start + 8 * (i / 2) + 2 * group() + i % 2; };
@@ -37,11 +38,13 @@ class WarpTeam : public WarpLanes<kWarpSize> {
           RAYGRID_UNROLL
           for (int j = 0; j < 8; ++j) {
             RAYGRID_UNROLL
-            for (int v = 0; v < V; ++v) parts[j] += held[j % 4][v] * rows[i + j / 4][v];
+            for (int v = 0; v < V; ++v) parts[j] += held[j / 2][v] * rows[i + j % 2][v];
           }
-          halve<4>(parts, 4);
-          halve<2>(parts, 2);
-          halve<1>(parts, 1);
+          RAYGRID_UNROLL
+          for (int j = 0; j < 4; ++j) parts[j] += __shfl_xor_sync(kAllLanes, parts[4 + j], 2);
+          RAYGRID_UNROLL
+          for (int j = 0; j < 2; ++j) parts[j] += __shfl_xor_sync(kAllLanes, parts[2 + j], 1);
+          halve<1>(parts, 4);
           const int c = row_for(i) + member() / 4;
           if (c >= list.count) continue;
           Real& total = out[c][member() % 4];
@@ -87,7 +90,7 @@ class WarpTeam : public WarpLanes<kWarpSize> {
     sync();
     for (int channel = V * member(); channel < list.dim; channel += 8 * V) {
       Values held[4];
-      hold(siblings, channel, list.dim, held);
+      hold(siblings, channel, list.dim, 0, held);
       for (int c = group(); c < list.count; c += 4) {
         if (list.rows[c] < 0) continue;
         const Four<Real> weight = weights[c];
@@ -120,15 +123,17 @@ class WarpTeam : public WarpLanes<kWarpSize> {
   template <class T>
   RAYGRID_DEVICE static Values read(const RowList<T>& list, int c, int channel) {
     const int row = c < list.count ? list.rows[c] : -1;
-    return read_if(row >= 0 && channel < list.dim, list.table + row * list.stride + channel);
+    return read_if(row >= 0 && channel < list.dim,
+                   list.table + channel + static_cast<uint32_t>(row) * list.stride);
   }
 
   template <class T>
-  RAYGRID_DEVICE static void hold(const Siblings<T>& siblings, int channel, int dim, Values* held) {
+  RAYGRID_DEVICE static void hold(const Siblings<T>& siblings, int channel, int dim, int first,
+                                  Values* held) {
     RAYGRID_UNROLL
     for (int s = 0; s < 4; ++s) {
-      held[s] = read_if(siblings.places.has(s) && channel < dim,
-                        siblings.array + siblings.places[s] + channel);
+      held[s] = read_if(siblings.places.has(s ^ first) && channel < dim,
+                        siblings.array + siblings.places[s ^ first] + channel);
     }
   }
 
@@ -146,24 +151,30 @@ class WarpTeam : public WarpLanes<kWarpSize> {
 
 constexpr int kTeamsABlock = 4;
 
-// Workspaces are in shared memory, or in `spilled` if they are too large for it.
+// A team takes one item. Its workspace is in shared memory, or in `spilled` if it is too large.
+// Only the kernel for single channels allows that: the others gain from knowing where it is.
 template <int V, class Body>
-__global__ void __launch_bounds__(kTeamsABlock* kWarpSize)
-    teams_kernel(const __grid_constant__ Body body, const Work work, char* spilled) {
+__global__ void __launch_bounds__(kTeamsABlock* kWarpSize, sizeof(typename Body::Real) == 4 ? 6 : 4)
+    teams_kernel(const __grid_constant__ Body body, const Work work, int64_t first, char* spilled) {
   extern __shared__ uint4 shared[];
-  const int64_t team = thread_index() / kWarpSize;
-  char* workspace = spilled != nullptr
-                        ? spilled + team * work.workspace_bytes
-                        : reinterpret_cast<char*>(shared) + warp_index() * work.workspace_bytes;
-  const int64_t a_batch = work.heads * work.positions;
-  for (int64_t i = team; i < work.batches * a_batch; i += thread_count() / kWarpSize) {
-    const int64_t own = i % a_batch;
-    const int64_t inner = work.heads_together ? work.heads : work.positions;
-    const auto head = static_cast<int>(work.heads_together ? own % inner : own / inner);
-    body(WarpTeam<typename Body::Real, V>{},
-         Item{i / a_batch, head, work.heads_together ? own / inner : own % inner}, workspace);
-    __syncwarp();
-  }
+  // The shuffle shows the compiler that all lanes agree on what follows from it.
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const int64_t team = int64_t{blockIdx.x} * kTeamsABlock + warp;
+  char* workspace =
+      V == 1 && spilled != nullptr
+          ? spilled + team * work.workspace_bytes
+          : reinterpret_cast<char*>(shared) + warp * static_cast<int>(work.workspace_bytes);
+  const uint64_t a_batch = work.heads * work.positions;
+  const uint64_t batch = (first + team) / a_batch;
+  if (batch >= static_cast<uint64_t>(work.batches)) return;
+  const uint64_t own = first + team - batch * a_batch;
+  const uint64_t inner = work.heads_together ? work.heads : work.positions;
+  const auto slow = static_cast<int64_t>(own / inner);
+  const auto fast = static_cast<int64_t>(own - slow * inner);
+  body(WarpTeam<typename Body::Real, V>{},
+       Item{static_cast<int64_t>(batch), static_cast<int>(work.heads_together ? fast : slow),
+            work.heads_together ? slow : fast},
+       workspace);
 }
 
 // Gives an ExactSink, which takes one value at a time, a whole packet.
@@ -184,18 +195,19 @@ struct WarpTeams {
     if constexpr (std::is_same_v<typename Body::Real, float>) {
       if (work.dim % 4 == 0) kernel = teams_kernel<4, Body>;
     }
-    constexpr int kThreads = kTeamsABlock * kWarpSize;
-    const int64_t wanted = divide_up(work.batches * work.heads * work.positions, kTeamsABlock);
+    const int64_t blocks = divide_up(work.batches * work.heads * work.positions, kTeamsABlock);
     const size_t bytes = kTeamsABlock * work.workspace_bytes;
-    if (bytes <= static_cast<size_t>(shared_memory_limit())) {
-      return launch(context, kernel, resident_blocks(kernel, wanted, kThreads, bytes), body, work,
-                    static_cast<char*>(nullptr));
-    }
+    const bool fits = bytes <= static_cast<size_t>(shared_memory_limit());
     constexpr size_t kMostScratch = size_t{1} << 29;
-    const auto fitting = static_cast<int64_t>(kMostScratch / bytes) + 1;
-    const LaunchShape shape = resident_blocks(kernel, lesser(wanted, fitting), kThreads);
-    launch(context, kernel, shape, body, work,
-           static_cast<char*>(context.scratch_bytes(shape.blocks * bytes)));
+    const int64_t at_once = lesser<int64_t>(blocks, fits ? INT32_MAX : kMostScratch / bytes + 1);
+    auto* spilled = static_cast<char*>(fits ? nullptr : context.scratch_bytes(at_once * bytes));
+    if (!fits) kernel = teams_kernel<1, Body>;
+    if (fits) allow_shared_memory(kernel, bytes);
+    for (int64_t first = 0; first < blocks; first += at_once) {
+      launch(context, kernel,
+             {lesser(at_once, blocks - first), kTeamsABlock * kWarpSize, fits ? bytes : 0}, body,
+             work, first * kTeamsABlock, spilled);
+    }
   }
 
   template <class Real, class Produce>

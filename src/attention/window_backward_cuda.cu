@@ -118,12 +118,12 @@ class Backward {
 };
 
 template <class T, int Tiles>
-__global__ void __launch_bounds__(kHeadThreads)
+__global__ void __launch_bounds__(kHeadThreads, Tiles <= 5 ? 3 : 2)
     backward_kernel(const __grid_constant__ WindowCall call, Schedule schedule,
                     const __grid_constant__ WindowGradients gradients, const float* means) {
   extern __shared__ uint4 shared[];
   const Backward<T, Tiles> pass(call, gradients, means, reinterpret_cast<uint16_t*>(shared),
-                                schedule.head_group());
+                                schedule.first_head());
   schedule.for_each_piece(call, [&](const Piece& piece) {
     pass.as_queries(piece);
     pass.as_keys(piece);

@@ -3,8 +3,44 @@
 namespace raygrid::attention {
 namespace {
 
-// The heads of a block share each read of the angles, which are as large as a head's own rows.
-constexpr int kHeads = 2;
+// Queries, keys and values, twice: the next ones arrive while these are in use.
+constexpr int kSheets = 6;
+constexpr int kMostHeads = 16;
+
+// A piece's angles, spread over the block's registers. They are as large as a head's own rows, so a
+// block takes several heads in turn.
+template <class T, int Tiles>
+class HeldAngles {
+ public:
+  RAYGRID_DEVICE HeldAngles(const WindowCall& call, Window tokens) : dim_(call.shape.dim) {
+    if (call.rotary.cosines.data == nullptr) return;
+    RAYGRID_UNROLL
+    for (int i = 0; i < Tiles; ++i) {
+      const int token = lesser(tokens.first + row(i), tokens.end - 1);
+      turns_[i] = {call.rotary, token, dim_, channel(i) < dim_ / 2 ? channel(i) : 0, false};
+    }
+  }
+
+  RAYGRID_DEVICE void apply(const Sheet<T, Tiles>& sheet, Window tokens) const {
+    RAYGRID_UNROLL
+    for (int i = 0; i < Tiles; ++i) {
+      T* values = reinterpret_cast<T*>(sheet.from_row(row(i)).data) + channel(i);
+      if (channel(i) < dim_ / 2 && tokens.first + row(i) < tokens.end)
+        turns_[i].apply(values, values, dim_);
+    }
+  }
+
+ private:
+  RAYGRID_DEVICE static int row(int i) {
+    return (i * kHeadThreads + static_cast<int>(threadIdx.x)) / (2 * Tiles);
+  }
+  RAYGRID_DEVICE static int channel(int i) {
+    return (i * kHeadThreads + static_cast<int>(threadIdx.x)) % (2 * Tiles) * 4;
+  }
+
+  int dim_;
+  Turn<float, 4> turns_[Tiles];
+};
 
 // A softmax over pieces, for the two rows that a lane has a part of. Four lanes share a row.
 struct RunningSoftmax {
@@ -49,52 +85,70 @@ struct RunningSoftmax {
 };
 
 template <class T, int Tiles>
-__global__ void __launch_bounds__(kHeads* kHeadThreads, Tiles <= 5 ? 2 : 1)
+__global__ void __launch_bounds__(kHeadThreads, 2)
     forward_kernel(const __grid_constant__ WindowCall call, Schedule schedule, Array output,
                    float* log_totals) {
   extern __shared__ uint4 shared[];
   const Sheet<T, Tiles> sheets{reinterpret_cast<uint16_t*>(shared)};
-  const auto queries = sheets.next(warp_index() / 4);
-  const auto keys = queries.next(kHeads);
-  const auto values = keys.next(kHeads);
-  const int wanted_head = schedule.head_group() * kHeads + warp_index() / 4;
-  const int head = lesser(wanted_head, call.shape.heads - 1);
+  const int end_head = lesser(schedule.first_head() + schedule.heads_a_block, call.shape.heads);
 
   schedule.for_each_piece(call, [&](const Piece& piece) {
     const Window own = piece.later(0);
-    const bool working = head == wanted_head && own.first + warp_row() < own.end;
-    RunningSoftmax softmax;
-    Sums sums[Tiles] = {};
-    queries.start_loading(call.queries, own, head, call.shape.dim);
-    for (int step = 0; step < piece.count(); ++step) {
-      const Window other = piece.later(step);
-      if (step > 0) __syncthreads();
-      keys.start_loading(call.keys, other, head, call.shape.dim);
-      values.start_loading(call.values, other, head, call.shape.dim);
-      if (step == 0) {
-        sheets.template arrive<2 * kHeads>(call, own);
-      } else {
-        sheets.next(kHeads).template arrive<kHeads>(call, other);
+    const bool working = own.first + warp_row() < own.end;
+    const auto queries_of = [&](int head) { return sheets.next(head % 2); };
+    const auto start_loading = [&](int head, int step, Sheet<T, Tiles> keys) {
+      if (step == 0) queries_of(head).start_loading(call.queries, own, head, call.shape.dim);
+      keys.start_loading(call.keys, piece.later(step), head, call.shape.dim);
+      keys.next().start_loading(call.values, piece.later(step), head, call.shape.dim);
+    };
+    int side = 2;  // Of the keys that arrive next: 2 or 4.
+    start_loading(schedule.first_head(), 0, sheets.next(side));
+    const HeldAngles<T, Tiles> angles(call, own);
+
+    for (int head = schedule.first_head(); head < end_head; ++head) {
+      const auto queries = queries_of(head);
+      RunningSoftmax softmax;
+      Sums sums[Tiles] = {};
+      for (int step = 0; step < piece.count(); ++step) {
+        const Window other = piece.later(step);
+        const auto keys = sheets.next(side);
+        finish_copies();
+        __syncthreads();
+        side = 6 - side;
+        const bool last = step + 1 == piece.count();
+        if (!last || head + 1 < end_head)
+          start_loading(last ? head + 1 : head, last ? 0 : step + 1, sheets.next(side));
+        if (call.rotary.cosines.data != nullptr) {
+          if (step == 0) {
+            angles.apply(queries, own);
+            angles.apply(keys, own);
+          } else {
+            keys.template turn<1>(call, other, 0, false, static_cast<int>(threadIdx.x),
+                                  kHeadThreads);
+          }
+          __syncthreads();
+        }
+        if (!working) continue;
+        Sums scores[4] = {};
+        queries.multiply(keys, 0, scores);
+        const Packet<float, 2> kept =
+            softmax.take(scores, other.end - other.first, piece.to_exponent);
+        RAYGRID_UNROLL
+        for (int i = 0; i < 8 * Tiles; ++i) sums[i / 8].values[i % 8] *= kept[i / 2 % 2];
+        RAYGRID_UNROLL
+        for (int i = 0; i < 4; ++i) keys.next().add_weighted(scores[i], i * kTile, sums);
       }
       if (!working) continue;
-      Sums scores[4] = {};
-      queries.multiply(keys, 0, scores);
-      const Packet<float, 2> kept =
-          softmax.take(scores, other.end - other.first, piece.to_exponent);
+      softmax.finish();
+      queries.write(call, sums, {{1 / softmax.total[0], 1 / softmax.total[1]}}, own, head, false,
+                    output);
       RAYGRID_UNROLL
-      for (int i = 0; i < 8 * Tiles; ++i) sums[i / 8].values[i % 8] *= kept[i / 2 % 2];
-      RAYGRID_UNROLL
-      for (int i = 0; i < 4; ++i) values.add_weighted(scores[i], i * kTile, sums);
-    }
-    if (!working) return;
-    softmax.finish();
-    queries.write(call, sums, {{1 / softmax.total[0], 1 / softmax.total[1]}}, own, head, false,
-                  output);
-    RAYGRID_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const int token = own.first + warp_row() + tile_row(row);
-      if (lane_index() % 4 != 0 || token >= own.end) continue;
-      log_totals[head * call.shape.tokens + token] = softmax.peak[row] + log2f(softmax.total[row]);
+      for (int row = 0; row < 2; ++row) {
+        const int token = own.first + warp_row() + tile_row(row);
+        if (lane_index() % 4 != 0 || token >= own.end) continue;
+        log_totals[head * call.shape.tokens + token] =
+            softmax.peak[row] + log2f(softmax.total[row]);
+      }
     }
   });
 }
@@ -105,7 +159,7 @@ bool try_tiled_windows(Context& context, const WindowCall& call, Array output, A
   const auto choose = []<class T, int Tiles>(T /*scalar*/, Constant<Tiles> /*tiles*/) {
     return forward_kernel<T, Tiles>;
   };
-  return try_launch(context, call, kHeads, 3 * kHeads, choose, output,
+  return try_launch(context, call, kMostHeads, kSheets, choose, output,
                     static_cast<float*>(log_totals.data));
 }
 

@@ -29,23 +29,30 @@ struct Piece {
 // The host does not know the windows' lengths. So each window's first piece has a slot of its own,
 // and a few spare slots look for the others, of which at most one starts in any stretch of 64.
 struct Schedule {
+  int heads_a_block;
   int head_groups;
   int spare_slots;
 
-  Schedule(const WindowCall& call, int heads_a_block)
-      : head_groups(divide_up(call.shape.heads, heads_a_block)) {
-    constexpr int kBlocksToFillACard = 512;
-    const auto stretches = static_cast<int>(divide_up(call.shape.tokens, kPieceTokens));
+  // A block takes more heads, up to `most_heads`, once there are enough to fill the card.
+  Schedule(const WindowCall& call, int most_heads, int64_t resident) {
+    const int64_t stretches = divide_up(call.shape.tokens, kPieceTokens);
+    const int64_t pieces = greater(stretches, call.windows);
+    const int heads = greater(call.shape.heads, 1);
+    heads_a_block =
+        static_cast<int>(clamp<int64_t>(divide_up(pieces * heads, resident), 1, most_heads));
+    head_groups = divide_up(call.shape.heads, heads_a_block);
+    // Windows that are long on average are sure to have later pieces.
+    const int64_t wanted =
+        call.windows >= stretches ? 0 : divide_up(2 * resident * heads_a_block, heads);
     spare_slots =
-        greater(divide_up(stretches, kWarpSize),
-                lesser(stretches, divide_up(kBlocksToFillACard, greater(head_groups, 1))));
+        static_cast<int>(greater(divide_up(stretches, kWarpSize), lesser(stretches, wanted)));
   }
 
   [[nodiscard]] int64_t blocks(const WindowCall& call) const {
     return (call.windows + spare_slots) * head_groups;
   }
-  [[nodiscard]] RAYGRID_DEVICE int head_group() const {
-    return static_cast<int>(blockIdx.x % head_groups);
+  [[nodiscard]] RAYGRID_DEVICE int first_head() const {
+    return static_cast<int>(blockIdx.x % head_groups) * heads_a_block;
   }
 
   // Every thread of the block makes the same calls.
@@ -53,12 +60,11 @@ struct Schedule {
   RAYGRID_DEVICE void for_each_piece(const WindowCall& call, const Take& take) const {
     const int64_t slot = blockIdx.x / head_groups;
     const bool sound = covers_the_tokens(call);
-    const int64_t stretch =
-        (slot - call.windows + int64_t{lane_index()} * spare_slots) * kPieceTokens;
+    const int64_t stretch = (slot + int64_t{lane_index()} * spare_slots) * kPieceTokens;
     Window window{0, 0};
     int number = 0;
-    if (slot < call.windows) {
-      if (lane_index() == 0) window = window_at(call, slot);
+    if (slot >= spare_slots) {
+      if (lane_index() == 0) window = window_at(call, slot - spare_slots);
       if (!sound) window = {0, 0};
     } else if (stretch < call.shape.tokens) {
       const auto token = static_cast<int>(stretch);
@@ -82,7 +88,7 @@ struct Schedule {
   }
 };
 
-RAYGRID_DEVICE int warp_row() { return warp_index() % 4 * kTile; }
+RAYGRID_DEVICE int warp_row() { return warp_index() * kTile; }
 
 // A piece's rows of one head, padded with zeros to 64 tokens of Tiles * 16 channels.
 template <class T, int Tiles>
@@ -97,12 +103,11 @@ struct Sheet {
     return {data + row * kStride, kStride};
   }
 
-  // By the head's four warps.
   RAYGRID_DEVICE void start_loading(const HeadRows& rows, Window tokens, int head, int dim) const {
     const T* first = row_of<T>(rows, tokens.first, head);
     RAYGRID_UNROLL
     for (int step = 0; step < Tiles; ++step) {
-      const int chunk = step * kHeadThreads + static_cast<int>(threadIdx.x % kHeadThreads);
+      const int chunk = step * kHeadThreads + static_cast<int>(threadIdx.x);
       const int row = chunk / (2 * Tiles);
       const int channel = chunk % (2 * Tiles) * 8;
       const bool present = tokens.first + row < tokens.end && channel < dim;
@@ -192,7 +197,7 @@ struct Sheet {
 
 // Launches choose(T, Tiles) with `sheets` sheets a block, if the type, the size and the card allow.
 template <class Choose, class... Arguments>
-bool try_launch(Context& context, const WindowCall& call, int heads_a_block, int sheets,
+bool try_launch(Context& context, const WindowCall& call, int most_heads, int sheets,
                 const Choose& choose, const Arguments&... arguments) {
   const DType dtype = call.queries.values.dtype;
   const int dim = call.shape.dim;
@@ -206,10 +211,10 @@ bool try_launch(Context& context, const WindowCall& call, int heads_a_block, int
     if (bytes > static_cast<size_t>(shared_memory_limit()) ||
         (dtype == DType::kBFloat16 && !has_bfloat16(kernel)))
       return;
-    allow_shared_memory(kernel, bytes);
-    const Schedule schedule(call, heads_a_block);
-    launch(context, kernel, {schedule.blocks(call), heads_a_block * kHeadThreads, bytes}, call,
-           schedule, arguments...);
+    const Schedule schedule(call, most_heads,
+                            resident_blocks(kernel, INT32_MAX, kHeadThreads, bytes).blocks);
+    launch(context, kernel, {schedule.blocks(call), kHeadThreads, bytes}, call, schedule,
+           arguments...);
     launched = true;
   });
   return launched;

@@ -1,13 +1,14 @@
 """QuadTree attention (Tang et al., 2022)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, max_pool2d
 
-import raygrid.attention._level  # noqa: F401
-from raygrid._native import check_same_device, ops, refuse_forward_mode, working_dtype
+from raygrid._native import check_same_device, refuse_forward_mode, working_dtype
+from raygrid.attention._levels import Levels
 from raygrid.attention._shapes import common_float, match_shapes
 
 Pyramid = Tensor | Sequence[Tensor]
@@ -131,37 +132,16 @@ class QuadTreeAttention(nn.Module):
             for level in range(1, len(keys)):
                 masks[level] = mask = max_pool2d(mask[:, None].float(), 2, ceil_mode=True)[:, 0] > 0
 
-        real = working_dtype(queries[0])
-        weights = (
-            self.weight.to(real).softmax(0).unbind() if self.variant == "B" else [None] * len(keys)
-        )
-        message: Tensor | None = None
-        kept = probabilities = message
-        for step, (q, k, v, key_mask) in enumerate(
-            reversed(list(zip(queries, keys, values, masks, strict=True)))
-        ):
-            candidates = k.shape[2] * k.shape[3] if kept is None else 4 * kept.shape[3]
-            keep = min(self._keep(step, len(keys)), candidates)
-            moved = [x.permute(0, 2, 3, 1) for x in (q, k, v)]
-            in_place = q.dtype == real and all(x.is_contiguous() for x in moved)
-            prior = probabilities if self.variant == "A" else None
-            message, kept, probabilities = ops.quadtree_level(
-                message,
-                *(moved if in_place else (q, k, v)),
-                weights[step],
-                prior,
-                kept,
-                key_mask,
-                self.heads,
-                keep,
-                self.variant == "A",
-                in_place,
-            )
-            if self.lepe:
-                shown = v if key_mask is None else v.where(key_mask[:, None], 0)
-                local = self.get_vs[step](shown).flatten(2).mT.unflatten(2, (self.heads, self.dim))
-                message = message.addcmul(local.to(real), weights[step])
-        assert message is not None
+        levels, real = len(keys), working_dtype(queries[0])
+        weights = self.weight.softmax(0, real)[:levels] if self.variant == "B" else None
+        taps = self._taps(weights) if self.lepe and weights is not None else None
+        keeps, candidates = [], keys[-1].shape[2] * keys[-1].shape[3]
+        for step in range(levels):
+            keeps.append(min(self._keep(step, levels), candidates))
+            candidates = 4 * keeps[-1]
+        by_level = reversed(list(zip(queries, keys, values, masks, strict=True)))
+        maps = [x for level in by_level for x in level]
+        message = Levels.apply(self.heads, tuple(keeps), weights, taps, *maps)
         if q_mask is not None:
             message = message.where(
                 _as_mask("q_mask", q_mask, queries[0]).flatten(1)[..., None, None], 0
@@ -171,6 +151,13 @@ class QuadTreeAttention(nn.Module):
 
     def _keep(self, step: int, levels: int) -> int:
         return self.topks[step] if step < levels - 1 else 0
+
+    def _taps(self, weights: Tensor) -> Tensor:
+        """[levels, 10, channels]: each level's kernel and bias, times its weight."""
+        layers: list[Any] = list(self.get_vs)[: len(weights)]
+        kernels = torch.stack([layer.weight for layer in layers]).flatten(2).mT
+        taps = torch.cat([kernels, torch.stack([layer.bias for layer in layers])[:, None]], 1)
+        return taps.to(weights.dtype) * weights[:, None, None]
 
     def _levels(self, maps: Pyramid) -> list[Tensor]:
         if not isinstance(maps, Tensor):
@@ -188,6 +175,30 @@ class QuadTreeAttention(nn.Module):
                 f"queries, keys and values must have equally many levels, up to "
                 f"{len(self.topks)}, not {counts}"
             )
+        if not self._need_nothing(named):
+            named = self._checked_and_completed(named)
+        if self.variant == "B":
+            check_same_device(queries=named["queries"][0], weight=self.weight)
+        refuse_forward_mode(*(own for maps in named.values() for own in maps))
+        return list(named.values())
+
+    def _need_nothing(self, named: dict[str, list[Tensor]]) -> bool:
+        """The usual case, told quickly: on a GPU the full checks take as long as the kernels."""
+        first, keys = named["queries"][0], named["keys"][0]
+        if not all(isinstance(x, Tensor) and x.dim() == 4 for x in (first, keys)):
+            return False
+        batches, channels, kind = first.shape[0], self.heads * self.dim, (first.dtype, first.device)
+        for name, maps in named.items():
+            height, width = (first if name == "queries" or self.lepe else keys).shape[2:]
+            for own in maps:
+                if not isinstance(own, Tensor) or (own.dtype, own.device) != kind:
+                    return False
+                if own.shape != (batches, channels, height, width):
+                    return False
+                height, width = (height + 1) // 2, (width + 1) // 2
+        return first.is_floating_point()
+
+    def _checked_and_completed(self, named: dict[str, list[Tensor]]) -> dict[str, list[Tensor]]:
         patterns = {}
         for name, maps in named.items():
             side = "" if name == "queries" or self.lepe else "key_"
@@ -198,9 +209,7 @@ class QuadTreeAttention(nn.Module):
             raise ValueError(
                 f"the maps must have {self.heads} x {self.dim} channels, not {channels}"
             )
-        tensors = {name: own for name, (own, _) in patterns.items()}
-        dtype = common_float(**tensors)
-        if self.variant == "B":
-            check_same_device(queries=named["queries"][0], weight=self.weight)
-        refuse_forward_mode(*tensors.values())
-        return [_completed(name, [own.to(dtype) for own in maps]) for name, maps in named.items()]
+        dtype = common_float(**{name: own for name, (own, _) in patterns.items()})
+        return {
+            name: _completed(name, [own.to(dtype) for own in maps]) for name, maps in named.items()
+        }
