@@ -61,6 +61,13 @@ def test_long_windows_among_many_short_ones(device):
         assert_near(own, oracle.window_attention(rows, rows, rows, starts_of([len(rows)])))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [80, 128])
+def test_enough_windows_that_a_block_takes_several_heads(dim):
+    lengths = [2] * 70 + [200, 64, 0, 65] + [5] * 60
+    assert_equals_oracle("cuda", torch.float16, lengths, 7, dim, True)
+
+
 def test_gradcheck(device):
     inputs = [
         torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
