@@ -6,7 +6,7 @@ Run as a program, it prints those extra requirements.
 import os
 import platform
 import re
-import shutil
+import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,22 @@ Settings = dict[str, str | list[str]] | None
 _CMAKE_FALSE = ("0", "OFF", "NO", "N", "FALSE")
 
 
+def _is_new_enough(nvcc: Path) -> bool:
+    try:
+        text = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return False
+    release = re.search(r"release (\d+)\.(\d+)", text)
+    return release is not None and (int(release[1]), int(release[2])) >= (12, 1)
+
+
 def _has_nvcc() -> bool:
-    """Looks where Cuda.cmake does."""
+    """Looks where Nvcc.cmake does."""
+    if os.environ.get("CUDACXX"):
+        return True
     homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    in_a_home = any(Path(home, "bin/nvcc").exists() for home in homes or ["/usr/local/cuda"])
-    return in_a_home or bool(os.environ.get("CUDACXX") or shutil.which("nvcc"))
+    folders = [*(Path(home, "bin") for home in homes or ["/usr/local/cuda"]), *os.get_exec_path()]
+    return any(_is_new_enough(Path(folder, "nvcc").absolute()) for folder in folders)
 
 
 def _toolkit_version() -> str:
