@@ -59,6 +59,21 @@ def test_any_sizes(device, name, f, k, h, d, lists, narrow):
     assert_equals_oracle(name, first, table, index.int() if narrow else index)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("siblings", [4, 7])
+def test_heads_in_fours(device, dtype, siblings):
+    name = "indexed_scores"
+    assert_equals_oracle(name, *operands(name, device, dtype, f=siblings, k=37, h=8))
+
+
+@pytest.mark.cuda
+def test_a_bad_index_spoils_only_its_own_head():
+    query, key, index = operands("indexed_scores", "cuda", torch.float32, h=4)
+    index[1, 2, 3, 1] = 7
+    spoiled = raygrid.indexed_scores(query, key, index).isnan()
+    assert torch.equal(spoiled, (index == 7)[:, :, None].expand_as(spoiled))
+
+
 @both
 def test_q8_derivatives_of_any_order(device, name):
     *inputs, index = operands(name, device, torch.float64, d=3, k=3)

@@ -38,8 +38,9 @@ CLEAR = slice(0, HEIGHT), slice(0, WIDTH - 345)
 class SlowField:
     """Takes a microsecond a pixel, times `cost`, on a clock of its own."""
 
-    def __init__(self, monkeypatch, cost):
-        self.field, self.cost, self.now, self.sizes = nerf.load_field(TRAINED, "cpu"), cost, 0.0, []
+    def __init__(self, monkeypatch, cost, device="cpu"):
+        self.field, self.cost = nerf.load_field(TRAINED, device), cost
+        self.now, self.sizes = 0.0, []
         monkeypatch.setattr(refinement, "perf_counter", lambda: self.now)
 
     def render(self, camera, **options):
@@ -62,8 +63,8 @@ def test_a_moving_view_gets_as_many_pixels_as_there_is_time_for(monkeypatch, win
     assert camera.width * camera.height == pytest.approx(pixels, rel=0.05)
 
 
-def test_a_resting_view_is_refined_in_short_strips_to_the_whole_render(monkeypatch, window):
-    field, pictures = SlowField(monkeypatch, 40), refinement.Refinement()
+def test_a_resting_view_is_refined_in_short_strips_to_the_whole_render(monkeypatch, window, device):
+    field, pictures = SlowField(monkeypatch, 40, device), refinement.Refinement()
     pictures.look(window)
     done = []
     while pictures.has_work:
@@ -71,7 +72,7 @@ def test_a_resting_view_is_refined_in_short_strips_to_the_whole_render(monkeypat
     assert [camera.width for camera, _ in done] == pytest.approx([74, 148, 200], abs=1)
     assert max(field.sizes[1:]) <= 1500 + 200
     for part, expected in zip(done[-1][1], field.field.render(window), strict=True):
-        torch.testing.assert_close(part, expected)
+        torch.testing.assert_close(part.cpu(), expected.cpu())
 
 
 def test_a_field_in_training_is_drawn_again_and_again(monkeypatch, window):

@@ -106,6 +106,10 @@ struct IndexedDots : IndexedBody<T> {
     this->for_each_batch(
         team, item, memory, table, [&](const typename IndexedBody<T>::Batch& batch) {
           team.dots(Siblings<T>{vectors, batch.vectors}, batch.list, batch.weights);
+          if constexpr (Team::kAbreast == 4) {
+            if (this->call.shared_index && this->call.heads % 4 == 0)
+              return write_four_heads(team, batch, item.head % 4);
+          }
           for (int c = team.rank(); c < batch.list.count; c += Team::kSize) {
             const auto found = batch.weights[c];
             RAYGRID_UNROLL
@@ -116,6 +120,27 @@ struct IndexedDots : IndexedBody<T> {
             }
           }
         });
+  }
+
+ private:
+  // The heads lie side by side in memory. So four teams, which have a head each, write a sibling
+  // each.
+  template <class Team>
+  RAYGRID_HD void write_four_heads(Team team, const typename IndexedBody<T>::Batch& batch,
+                                   int own) const {
+    using Real = RealOf<T>;
+    const int count = batch.list.count;
+    for (int c = team.rank(); c < count; c += Team::kSize) {
+      if (batch.list.rows[c] < 0) batch.weights[c] = {{NAN, NAN, NAN, NAN}};
+    }
+    team.sync_abreast();
+    if (!batch.scores.has(own)) return;
+    const auto apart = static_cast<int>(Workspace<Real>::bytes(count, 1) / sizeof(Four<Real>));
+    for (int c = team.rank(); c < count; c += Team::kSize) {
+      const auto heads = each_sibling<T>(
+          [&](int head) { return static_cast<T>(batch.weights[(head - own) * apart + c][own]); });
+      store_packet(scores + (batch.scores[own] - own + int64_t{c} * this->call.heads), heads);
+    }
   }
 };
 

@@ -7,6 +7,8 @@
 //                                      adds the sum over s of weights[c][s] * sibling s to row c of
 //                                      the table that starts at the sink's element `first`
 //   most(bits)                         the greatest over the lanes
+//   kAbreast                           so many teams run together, on consecutive items and
+//                                      workspaces; if more than one, sync_abreast() waits for them
 //
 // Each of the three first orders the team's earlier writes to its workspace, and then its own.
 // `Teams` (team_cpu.h, team_cuda.cuh) runs a body over the work, and makes sinks.
@@ -81,7 +83,7 @@ struct Workspace {
   Four<Real>* fours;
   int* rows;
 
-  static size_t bytes(int64_t count, int tables) {
+  RAYGRID_HD static size_t bytes(int64_t count, int tables) {
     return round_up(count * (tables * sizeof(Four<Real>) + sizeof(int)), 32);
   }
   RAYGRID_HD Workspace(void* memory, int64_t count, int tables)

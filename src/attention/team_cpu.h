@@ -10,6 +10,8 @@ namespace raygrid::attention {
 template <class Real>
 class ThreadTeam : public SingleLane {
  public:
+  static constexpr int kAbreast = 1;
+
   // Four siblings, each padded with zeros to whole vectors.
   static int64_t buffer_size(int dim) { return int64_t{4} * round_up(dim, kLanes); }
 

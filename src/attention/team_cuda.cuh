@@ -5,10 +5,16 @@
 
 namespace raygrid::attention {
 
+constexpr int kTeamsABlock = 4;
+
 // Four groups of eight lanes. A group reads a row, V channels a lane, so each read is coalesced.
 template <class Real, int V>
 class WarpTeam : public WarpLanes<kWarpSize> {
  public:
+  static constexpr int kAbreast = kTeamsABlock;
+
+  RAYGRID_DEVICE void sync_abreast() const { __syncthreads(); }
+
   template <class Bits>
   [[nodiscard]] RAYGRID_DEVICE Bits most(Bits bits) const {
 #if __CUDA_ARCH__ >= 800
@@ -148,8 +154,6 @@ class WarpTeam : public WarpLanes<kWarpSize> {
     }
   }
 };
-
-constexpr int kTeamsABlock = 4;
 
 // A team takes one item. Its workspace is in shared memory, or in `spilled` if it is too large.
 // Only the kernel for single channels allows that: the others gain from knowing where it is.

@@ -32,8 +32,9 @@ class Ray {
       const bool backward = direction_[i] < 0;
       const float inverse = 1 / greater(std::fabs(direction_[i]), 0x1p-40F);
       const float from = backward ? origin_[i] : -origin_[i];
-      slabs_[i] = {2 * ((first + i) % 3) + (backward ? 1 : 0), backward ? -inverse : inverse,
-                   (from - margin) * inverse, (from + margin) * inverse};
+      slabs_[i] = {2 * (first + i - (first + i < 3 ? 0 : 3)) + (backward ? 1 : 0),
+                   backward ? -inverse : inverse, (from - margin) * inverse,
+                   (from + margin) * inverse};
     }
   }
 
@@ -163,7 +164,10 @@ class Ray {
   };
 
   RAYGRID_HD static Vec3 rotated(Vec3 v, int first) {
-    return {v[first], v[(first + 1) % 3], v[(first + 2) % 3]};
+    const auto pick = [first](float a, float b, float c) {
+      return first == 0 ? a : (first == 1 ? b : c);
+    };
+    return {pick(v.x, v.y, v.z), pick(v.y, v.z, v.x), pick(v.z, v.x, v.y)};
   }
 
   RAYGRID_HD static bool disagree(Vec3 sides) {

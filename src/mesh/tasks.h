@@ -18,8 +18,9 @@ struct Task {
 
   // NaN for an inactive row, which then finds nothing.
   [[nodiscard]] RAYGRID_HD Vector3<double> first_point(int64_t row) const {
-    if (call.active != nullptr && !call.active[row]) return {NAN, NAN, NAN};
-    return frame().of_point(vector_at(call.first, row));
+    const bool active = call.active == nullptr || call.active[row];
+    // With no branch here, a GPU reads this and the direction at once.
+    return frame().of_point(vector_at(call.first, row)) * (active ? 1.0 : NAN);
   }
 
   [[nodiscard]] RAYGRID_HD Vector3<double> direction(int64_t row) const {
