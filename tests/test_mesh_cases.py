@@ -73,7 +73,6 @@ def test_a_ray_in_the_plane_of_a_face_meets_it_on_the_face(on, with_gradients):
     assert hit.sum() > 100
     triangles = vertices[faces][hits.face[hit]].double()
     on_ray = origins.double().lerp(aims.double(), hits.t[:, None])
-    # OptiX's own t is only as good as the plane gives it.
     for points in (hits.position, on_ray):
         assert oracle.triangle_distance(points[hit], triangles).max() < 2e-3
     assert hits.barycentric.min() > -4e-3
