@@ -197,6 +197,33 @@ def test_an_empty_batch(device, kind):
     assert torch.autograd.grad(output.sum(), x)[0].shape == x.shape
 
 
+@pytest.mark.parametrize(
+    ("size", "key_size"), [((0, 4), (4, 4)), ((4, 4), (3, 0))], ids=["no queries", "no keys"]
+)
+def test_an_empty_map(device, size, key_size):
+    (query,), (key,) = (pyramid(own, 1, 8, device) for own in (size, key_size))
+    module = raygrid.QuadTreeAttention(2, 4).to(device)
+    output = module(query, key, key, kv_mask=torch.ones(2, *key_size, device=device))
+    assert output.shape == (2, math.prod(size), 2, 4)
+    assert not any(t.any() for t in (output, *torch.autograd.grad(output.sum(), [query, key])))
+
+
+@every_kind
+def test_deterministic_gradients_equal_the_oracle(device, kind, deterministic):
+    module = raygrid.QuadTreeAttention(2, 4, (3, 2, 1), **KINDS[kind]).to(device).double()
+    assert_equals_oracle(module, *(pyramid((7, 10), 3, 8, device) for _ in range(3)))
+
+
+def test_compiled_self_attention(device):
+    module = raygrid.QuadTreeAttention(2, 4, (2, 2), lepe=True).to(device).double()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    (x,) = pyramid((5, 6), 1, 8, device)
+    found, expected = compiled(x, x, x), module(x, x, x)
+    assert_near(found, expected)
+    incoming = torch.randn_like(found)
+    assert_near(*(torch.autograd.grad(own, x, incoming)[0] for own in (found, expected)))
+
+
 def test_bad_arguments_are_named(device):
     module, x = raygrid.QuadTreeAttention(2, 4, (2, 2)).to(device), pyramid((8, 8), 3, 8, device)
     attempts = {
@@ -207,6 +234,8 @@ def test_bad_arguments_are_named(device):
             x[::2],
         ),
         r"values\[0\] must have shape": (x[:2], x[:2], x[1:]),
+        r"queries must be .* of shape \[8, 8, 8\]": (x[0][0], x[0], x[0]),
+        "keys must be floating-point .* not torch.int32": (x[0], x[0].int(), x[0]),
         "2 x 4 channels, not 6": [x[0][:, :6]] * 3,
         r"kv_mask must have shape \[2, 8, 8\]": (*[x[0]] * 3, None, x[1][:, 0] > 0),
     }

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raygrid
+from raygrid.attention.window_order import known_end
 from raygrid.compat import qwen_vl, wall_x
 from raygrid.reference import attention as oracle
 
@@ -155,3 +156,13 @@ def test_w6_a_graph_holds_the_index():
         found = raygrid.window_index(grids, device="cuda")
     graph.replay()
     assert as_lists(found) == expected
+
+
+@torch.inference_mode()
+def test_the_token_count_is_known_in_inference_mode(device):
+    _, cu_seqlens = raygrid.window_index([[1, 8, 10]], device=device)
+    assert known_end(cu_seqlens) == 80
+    x = torch.ones(64, 1, 8, device=device)
+    with pytest.raises(ValueError, match="covers 80 tokens, but q has 64"):
+        raygrid.window_attention(x, x, x, cu_seqlens)
+    assert torch.equal(raygrid.window_attention(x, x, x, cu_seqlens.clamp_(max=64)), x)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, max_pool2d
+from torch.nn.functional import avg_pool2d
 
 from raygrid._native import check_same_device, refuse_forward_mode, working_dtype
 from raygrid.attention._levels import Levels
@@ -15,7 +15,8 @@ Pyramid = Tensor | Sequence[Tensor]
 
 
 def _halved(x: Tensor) -> Tensor:
-    return avg_pool2d(x, 2, ceil_mode=True)
+    # Pooling refuses a map with no cells.
+    return avg_pool2d(x, 2, ceil_mode=True) if x.numel() else x[:, :, ::2, ::2]
 
 
 def _completed(name: str, maps: Sequence[Tensor]) -> list[Tensor]:
@@ -124,13 +125,13 @@ class QuadTreeAttention(nn.Module):
         """
         named = {"queries": queries, "keys": keys, "values": values}
         queries, keys, values = self._pyramids(
-            {name: self._levels(maps) for name, maps in named.items()}
+            {name: self._levels(name, maps) for name, maps in named.items()}
         )
         masks: list[Tensor | None] = [None] * len(keys)
         if kv_mask is not None:
             masks[0] = mask = _as_mask("kv_mask", kv_mask, keys[0])
             for level in range(1, len(keys)):
-                masks[level] = mask = max_pool2d(mask[:, None].float(), 2, ceil_mode=True)[:, 0] > 0
+                masks[level] = mask = _halved(mask[:, None].float())[:, 0] > 0
 
         levels, real = len(keys), working_dtype(queries[0])
         weights = self.weight.softmax(0, real)[:levels] if self.variant == "B" else None
@@ -141,6 +142,9 @@ class QuadTreeAttention(nn.Module):
             candidates = 4 * keeps[-1]
         by_level = reversed(list(zip(queries, keys, values, masks, strict=True)))
         maps = [x for level in by_level for x in level]
+        if torch.compiler.is_compiling():
+            # Dynamo cannot trace a Function that is given one tensor twice, as in self-attention.
+            maps = [x if x is None else x.view_as(x) for x in maps]
         message = Levels.apply(self.heads, tuple(keeps), weights, taps, *maps)
         if q_mask is not None:
             message = message.where(
@@ -159,11 +163,16 @@ class QuadTreeAttention(nn.Module):
         taps = torch.cat([kernels, torch.stack([layer.bias for layer in layers])[:, None]], 1)
         return taps.to(weights.dtype) * weights[:, None, None]
 
-    def _levels(self, maps: Pyramid) -> list[Tensor]:
+    def _levels(self, name: str, maps: Pyramid) -> list[Tensor]:
         if not isinstance(maps, Tensor):
             return list(maps)
+        if maps.dim() != 4 or not maps.is_floating_point():
+            raise ValueError(
+                f"{name} must be floating-point maps of shape [B, C, height, width], "
+                f"not {maps.dtype} of shape {list(maps.shape)}"
+            )
         levels = [maps]
-        while len(levels) < len(self.topks) and maps.dim() == 4:
+        while len(levels) < len(self.topks):
             levels.append(_halved(levels[-1]))
         return levels
 

@@ -1,6 +1,7 @@
 """An order for the patches of images and videos in which each window is contiguous."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -71,13 +72,13 @@ def order_windows(
     on_device = torch.empty(0, device=grid_thw.device if device is None else device)
     on_host = grid_thw.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
     settings = merge_size, window, tokens_a_cell, whole_cells, whole_layout
-    layout = WindowLayout(*ops.window_index(on_device, on_host, *settings))
-    if not torch.compiler.is_compiling():
-        for starts in (layout.cu_seqlens, layout.cu_frame_seqlens)[: 1 + whole_layout]:
-            vars(starts)["_raygrid_end"] = (
-                _version_of(starts),
-                layout.index.shape[0] * tokens_a_cell,
-            )
+    if torch.compiler.is_compiling():
+        return WindowLayout(*ops.window_index(on_device, on_host, *settings))
+    # Inference tensors have no version, by which `known_end` tells that they are unchanged.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        layout = WindowLayout(*ops.window_index(on_device, on_host, *settings))
+    for starts in (layout.cu_seqlens, layout.cu_frame_seqlens)[: 1 + whole_layout]:
+        vars(starts)["_raygrid_end"] = starts._version, layout.index.shape[0] * tokens_a_cell
     return layout
 
 
