@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import avg_pool2d, max_pool2d, scaled_dot_product_attention
 
 import raygrid
-from raygrid.compat.quadtree import QTAttA, QTAttB
+from raygrid.compat.quadtree import QTAttA, QTAttB, score_backward
 from raygrid.reference import attention as oracle
 
 
@@ -249,3 +249,10 @@ def test_bad_arguments_are_named(device):
     }.items():
         with pytest.raises(ValueError, match=message):
             raygrid.QuadTreeAttention(2, 4, **settings_)
+
+
+def test_the_raw_backward_pass_checks_its_shapes(device):
+    query, key = torch.ones(1, 1, 4, 1, 3, device=device), torch.ones(1, 2, 1, 5, device=device)
+    index = torch.zeros(1, 1, 2, 1, dtype=torch.int64, device=device)
+    with pytest.raises(ValueError, match=r"key must have shape .* with D = 3, as in query"):
+        score_backward(torch.ones(1, 1, 4, 2, 1, device=device), query, key, index)

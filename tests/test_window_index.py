@@ -166,3 +166,10 @@ def test_the_token_count_is_known_in_inference_mode(device):
     with pytest.raises(ValueError, match="covers 80 tokens, but q has 64"):
         raygrid.window_attention(x, x, x, cu_seqlens)
     assert torch.equal(raygrid.window_attention(x, x, x, cu_seqlens.clamp_(max=64)), x)
+
+
+def test_a_learned_scale_is_refused(device):
+    _, cu_seqlens = raygrid.window_index([[1, 2, 2]], device=device)
+    x, scale = torch.ones(4, 1, 8, device=device), torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(RuntimeError, match="a gradient for scale"):
+        raygrid.window_attention(x, x, x, cu_seqlens, scale=scale)

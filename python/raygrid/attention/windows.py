@@ -143,6 +143,9 @@ def window_attention(
             q, k, cos, sin = apply_rotary(q, cos, sin), apply_rotary(k, cos, sin), None, None
     elif cos is not None or sin is not None:
         raise ValueError("cos and sin must be given together")
-    scale = max(q.shape[2], 1) ** -0.5 if scale is None else scale
+    if scale is None:
+        scale = max(q.shape[2], 1) ** -0.5
+    elif getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
+        refuse_derivative("a gradient for scale: multiply q by it, and pass scale=1")
     output: Tensor = ops.window_attention(q, k, v, starts, cos, sin, scale)[0]
     return output

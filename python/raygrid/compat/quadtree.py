@@ -75,6 +75,12 @@ def score_forward(query: Tensor, key: Tensor, index: Tensor) -> list[Tensor]:
 
 @torch.no_grad()
 def score_backward(grad_output: Tensor, query: Tensor, key: Tensor, index: Tensor) -> list[Tensor]:
+    match_shapes(
+        query=(query, "B N F H D"),
+        key=(key, "B M H D"),
+        index=(index, "B N K H"),
+        grad_output=(grad_output, "B N F K H"),
+    )
     by_query = value_aggregation_op(grad_output, key, index)
     return [by_query, scatter(grad_output, query, index[:, :, None], key.shape[1])]
 
