@@ -1,6 +1,6 @@
 // What each query does for a row, on every backend. A task has:
-//   Search start(row)             reads the row; the search has a negative limit if there is no
-//   work bool finish(row, Search&)     writes results, or aims the search anew and returns true
+//   Search start(row)           reads the row; the search's limit is negative if there is no work
+//   bool finish(row, Search&)   writes results, or aims the search anew and returns true
 #pragma once
 
 #include "mesh/near_searches.h"

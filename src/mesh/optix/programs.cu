@@ -34,8 +34,8 @@ RAYGRID_DEVICE Found look_up(const Forest& forest, int instance, int index) {
   return {leaf, placement.first_id + leaf->id()};
 }
 
-// Returns false, and leaves the search as it was, where OptiX's arithmetic might answer otherwise
-// than ours.
+// Returns false, and leaves the search as it was, where our own walk must decide. A miss is
+// trusted.
 template <bool IsSegment>
 RAYGRID_DEVICE bool trace(const Forest& forest, RowSearch<IsSegment>& search) {
   const Vec3 origin = search.ray.origin();
