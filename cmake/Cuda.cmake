@@ -31,6 +31,10 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 
 enable_language(CUDA)
+# The runtime must be this compiler's own. PyPI's has no libcudart.so, and without this line CMake
+# would take another toolkit's, or fail where there is none.
+find_library(CUDA_CUDART NAMES cudart cudart_static NAMES_PER_DIR
+             PATHS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} NO_DEFAULT_PATH)
 find_package(CUDAToolkit 12.1 REQUIRED)
 # CMake 3.25 does not know that nvcc speaks C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

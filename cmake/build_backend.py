@@ -52,8 +52,7 @@ def compiler_requirements(settings: Settings = None) -> list[str]:
     named = "cmake.define.CMAKE_CUDA_COMPILER" in settings
     if str(wanted).upper() in _CMAKE_FALSE or not published or named or _has_nvcc():
         return []
-    # These packages have no libcudart.so, without which an older CMake rejects the toolkit.
-    return [f"cuda-toolkit[nvcc,cudart,cccl]=={_toolkit_version()}", "cmake>=4.5"]
+    return [f"cuda-toolkit[nvcc,cudart,cccl]=={_toolkit_version()}"]
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
