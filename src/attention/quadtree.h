@@ -334,6 +334,7 @@ struct Transposes {
 };
 
 // The queries can lie where their results go, since a team has read its own before it writes.
+// With no `query_results` they go to scratch memory.
 template <class Teams, class Real>
 QuadTreeLevel with_channels_last(Context& context, QuadTreeLevel level, Real* query_results) {
   ConstArray* maps[] = {&level.queries, &level.keys, &level.values};
@@ -343,7 +344,9 @@ QuadTreeLevel with_channels_last(Context& context, QuadTreeLevel level, Real* qu
       Transposes<T> all{level.batches, level.heads * level.dim, {}};
       for (int i = 0; i < 3; ++i) {
         const int area = LevelBody<Real>::area(i == 0 ? level.query_size : level.key_size);
-        Real* copy = i == 0 ? query_results : context.scratch<Real>(all.batches * all.rows * area);
+        Real* copy = i == 0 && query_results != nullptr
+                         ? query_results
+                         : context.scratch<Real>(all.batches * all.rows * area);
         all.maps[i] = {data_as<T>(*maps[i]), area, copy};
         *maps[i] = {copy, kDTypeOf<Real>};
       }
@@ -367,8 +370,9 @@ void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeResul
 template <class Teams>
 void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeGradients& gradients) {
   with_real(gradients.of_message.dtype, [&]<class Real>(Real /*real*/) {
-    const LevelBody<Real> base{
-        with_channels_last<Teams>(context, level, data_as<Real>(gradients.of_queries))};
+    // Exact sums run the teams twice, and the second run needs the queries too.
+    Real* room = gradients.deterministic ? nullptr : data_as<Real>(gradients.of_queries);
+    const LevelBody<Real> base{with_channels_last<Teams>(context, level, room)};
     const Work work = base.work(2, true);
     const int64_t size = 2 * level.batches * base.area(level.key_size) * level.heads * level.dim;
     Teams::summing(context, data_as<Real>(gradients.of_keys_and_values), size, work.positions,
