@@ -6,7 +6,7 @@ from helpers import assert_near, exact, gradients
 from torch import nn
 
 from raygrid import FusedMLP, reference
-from raygrid.mlp import ACTIVATIONS
+from raygrid.mlp import ACTIVATIONS, _fuses
 
 # Rounding flips some ReLUs, so 16-bit gradients are looser than 16-bit values.
 TOLERANCES = {
@@ -89,8 +89,13 @@ def test_small_integers_are_exact_over_many_rows(device, width, bias, dtype):
     y, expected = mlp(x), reference.mlp(twin.layers(), x64)
     found = y, *gradients(y, (x, *mlp.parameters()), incoming)
     wanted = expected, *gradients(expected, (x64, *twin.parameters()), incoming)
-    for actual, right in zip(found, wanted, strict=True):
-        assert torch.equal(actual.double(), right)
+    # Layer by layer, as on older cards, PyTorch rounds the parameters' gradients to 16 bits.
+    exact_count = len(found) if _fuses(x.device, mlp._shape, dtype) else 2
+    for index, (actual, right) in enumerate(zip(found, wanted, strict=True)):
+        if index < exact_count:
+            assert torch.equal(actual.double(), right)
+        else:
+            assert_near(actual, right, TOLERANCES[dtype][0])
 
 
 def test_first_and_second_derivatives(device):

@@ -215,7 +215,7 @@ def test_only_masked_pixels_are_left_out_of_a_step(tmp_path, device):
     Image.new("RGBA", (16, 12), MASKED_PIXEL).save(tmp_path / "images/b.png")
     photos = nerf.PhotoSet(nerf.load_capture(tmp_path).frames)
     trainer = nerf.Trainer(photos, device, nerf.Settings(sample_budget=8192))
-    trainer.sample_capacity = 2**17
+    trainer.sample_capacity = 2**19  # Room for every ray, at a GPU's finer steps too.
     trainer.state["figures"][1] = 300
     figures = trainer.train(steps=1)
     rays = trainer.rays[: figures.rays].cpu()
