@@ -11,17 +11,25 @@ import torch
 
 
 def eager_ms(work: Callable[[], object], device: torch.device, repeats: int = 20) -> float:
-    """The median time of one call. On a GPU, calls are queued ten at a time, as in a real loop."""
-    calls = 10 if device.type == "cuda" else 1
-    times = []
-    for _ in range(2 + repeats):
+    """The median time of one call. On a GPU, short calls are queued ten at a time, as in a real
+    loop. Slow work is repeated only three times, or for a third of a second."""
+
+    def seconds(calls: int) -> float:
         wait(device)
         start = time.perf_counter()
         for _ in range(calls):
             work()
         wait(device)
-        times.append((time.perf_counter() - start) / calls)
-    return 1e3 * statistics.median(times[2:])
+        return time.perf_counter() - start
+
+    seconds(1)
+    calls = 10 if seconds(1) < 0.005 and device.type == "cuda" else 1
+    if calls > 1:
+        seconds(calls)
+    times: list[float] = []
+    while len(times) < repeats and (len(times) < 3 or sum(times) < 1 / 3):
+        times.append(seconds(calls))
+    return 1e3 * statistics.median(times) / calls
 
 
 def graph_ms(work: Callable[[], object], device: torch.device) -> float:
