@@ -23,6 +23,7 @@ def tower(device, monkeypatch):
     for block in model.blocks:
         # As first drawn, attention is nearly uniform, and a wrong rotation would hardly show.
         block.attn.qkv.weight.data *= 5
+        block.norm1.weight.data.uniform_(0.5, 1.5)
     return model
 
 
@@ -42,6 +43,7 @@ def test_the_same_outputs_and_gradients(device, tower):
         found, expected = outputs(tower, patches), outputs(stock, patches)
     calls = {event.key: event.count for event in profile.key_averages()}
     assert (calls["raygrid::window_index"], calls["raygrid::window_attention"]) == (1, 2)
+    assert calls["aten::rms_norm"] == 7
     assert_near(found, expected)
     for output in (found, expected):
         output.square().sum().backward()
@@ -55,6 +57,18 @@ def test_bfloat16_is_no_further_from_float32_than_the_stock_tower(device, tower)
     truth = outputs(tower, patches)
     stock_error = (outputs(tower.bfloat16(), patches) - truth).norm()
     assert (outputs(patch_qwen2_5_vl(tower), patches) - truth).norm() < 1.2 * stock_error
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_gives_the_stock_towers_dtypes(device, tower, weights):
+    stock, patches = copy.deepcopy(tower.to(weights)), patches_for(device)
+    patch_qwen2_5_vl(tower)
+    hidden = torch.randn(5, 160, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        found, expected = (model.blocks[0].norm1(hidden) for model in (tower, stock))
+        assert_near(outputs(tower, patches), outputs(stock, patches), 3e-2)
+    assert found.dtype == expected.dtype
+    assert_near(found, expected)
 
 
 def test_a_wrong_grid_names_both_counts(device, tower):

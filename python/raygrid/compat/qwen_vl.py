@@ -3,17 +3,19 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from itertools import groupby, pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from raygrid.attention import apply_rotary, window_attention, window_layout
 from raygrid.attention.window_order import order_windows, window_in_cells
 
 Model = TypeVar("Model", bound=nn.Module)
+_NORMS = "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"
 
 
 def get_vision_window_index(
@@ -91,6 +93,20 @@ def _attend(
     return module.proj(output.flatten(1))
 
 
+def _normalize(module: Any, hidden_states: Tensor) -> Any:
+    """One kernel where the original takes eight. PyTorch has none for mixed dtypes."""
+    weight = module.weight
+    if hidden_states.dtype != weight.dtype:
+        return type(module).forward(module, hidden_states)
+    return rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon).to(weight.dtype)
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any], *arguments: Any) -> None:
+    # Where accelerate has wrapped the method, this is the one inside its wrapper.
+    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+    setattr(module, name, functools.partial(forward, module, *arguments))
+
+
 @functools.cache
 def _takes_from_kwargs(module: str, function: str) -> bool:
     """Which of its tables a tower will take ready made depends on the version of transformers."""
@@ -121,7 +137,7 @@ def _give_layout(
 
 
 def patch_qwen2_5_vl(model: Model) -> Model:
-    """Gives each Qwen2.5-VL vision tower in `model` the fused window attention and window index.
+    """Gives each Qwen2.5-VL vision tower in `model` fused window attention, index and norms.
 
     It changes those modules in place, but not their weights, their class or any other model. The
     attention weights can no longer be returned.
@@ -134,13 +150,10 @@ def patch_qwen2_5_vl(model: Model) -> Model:
         raise ValueError(f"{type(model).__name__} holds no {kind}")
     for tower in towers:
         for number, block in enumerate(tower.blocks):
-            # Where accelerate has wrapped the method, this is the one inside its wrapper.
-            name = "_old_forward" if hasattr(block.attn, "_old_forward") else "forward"
-            setattr(
-                block.attn,
-                name,
-                functools.partial(_attend, block.attn, number in tower.fullatt_block_indexes),
-            )
+            _replace_forward(block.attn, _attend, number in tower.fullatt_block_indexes)
+        for module in tower.modules():
+            if type(module).__name__ in _NORMS:
+                _replace_forward(module, _normalize)
         if hasattr(tower, "get_window_index"):
             tower.get_window_index = functools.partial(get_window_index, tower)
         if _give_layout not in tower._forward_pre_hooks.values():
