@@ -1,4 +1,5 @@
 #include "attention/team_cpu.h"
+#include "attention/window_blocks_cpu.h"
 #include "attention/windows.h"
 
 namespace raygrid {
@@ -27,6 +28,8 @@ void validate(const Context& context, const WindowCall& call) {
 void window_attention(Context& context, const WindowCall& call, Array output, Array log_totals) {
   validate(context, call);
   RAYGRID_RETURN_ON_CUDA(context, attention::run_windows_cuda(context, call, output, log_totals));
+  if (output.dtype != DType::kFloat64)
+    return attention::run_window_blocks(context, call, output, log_totals);
   attention::run_windows<attention::ThreadTeams>(context, call, output, log_totals);
 }
 
@@ -34,17 +37,16 @@ void window_attention_backward(Context& context, const WindowCall& call,
                                const WindowGradients& gradients) {
   validate(context, call);
   RAYGRID_RETURN_ON_CUDA(context, attention::run_windows_backward_cuda(context, call, gradients));
-  with_scalar(gradients.output.dtype, [&]<class T>(T /*scalar*/) {
-    const int64_t rows = call.shape.tokens * call.shape.heads;
-    const attention::OutputTimesGradient<T> product{call.shape, data_as<T>(gradients.output),
-                                                    gradients.of_output,
-                                                    context.scratch<RealOf<T>>(rows)};
-    parallel_ranges(context, rows, 256, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) product(SingleLane{}, row);
-    });
-    attention::run_windows_backward<attention::ThreadTeams>(context, call, gradients,
-                                                            product.means);
+  if (gradients.output.dtype != DType::kFloat64)
+    return attention::run_window_blocks_backward(context, call, gradients);
+  const int64_t rows = call.shape.tokens * call.shape.heads;
+  const attention::OutputTimesGradient<double> product{call.shape, data_as<double>(gradients.output),
+                                                       gradients.of_output,
+                                                       context.scratch<double>(rows)};
+  parallel_ranges(context, rows, 256, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) product(SingleLane{}, row);
   });
+  attention::run_windows_backward<attention::ThreadTeams>(context, call, gradients, product.means);
 }
 
 }  // namespace raygrid
