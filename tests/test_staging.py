@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import trimesh
 from known_fields import (
     COLOUR,
     RADIUS,
@@ -88,6 +89,35 @@ def test_the_command_places_a_mesh_from_a_file(tmp_path):
         assert arrays["depth"][24, 22:27:4] == pytest.approx([6 - RADIUS, 4], abs=0.05)
     assert "size must be positive" in refusal(*words, "--mesh-size", 0)
     assert "three finite numbers" in refusal(*words, "--mesh-at", 0, "nan", 0)
+
+
+@pytest.mark.parametrize("up", [(0, 0, 1), (0, -3, 0), (1, 0, 0), (1, -2, 2)], ids=str)
+def test_a_turned_mesh_keeps_its_shape_and_its_hand(up):
+    corners = torch.cat([torch.eye(3), -torch.eye(3)]).double()
+    mesh = nerf.Mesh(corners + 7, [[0, 1, 2], [3, 4, 5]])
+    axes = mesh.turned((0, 1, 0), up).vertices[:3] - 7
+    assert axes[1].tolist() == pytest.approx((np.array(up) / np.linalg.norm(up)).tolist())
+    torch.testing.assert_close(axes @ axes.T, corners[:3])
+    assert float(axes.det()) == pytest.approx(1)
+    with pytest.raises(ValueError, match="axis must be three finite numbers"):
+        mesh.turned((0, 0, 0), up)
+
+
+def test_the_command_stands_a_mesh_up(tmp_path):
+    save_run(tmp_path, uniform_field(in_ball), [camera_at(6, 0, 0)])
+    box = trimesh.creation.box((0.2, 2, 0.2))
+    nerf.save_mesh(nerf.Mesh(box.vertices, box.faces, [BLUE] * 8), tmp_path / "post.ply")
+    words = "render", tmp_path, "--views", "test", "--mesh-at", *point(2, 0, 0).tolist()
+
+    def height_over_width(*flags):
+        succeed(*words, "--mesh", tmp_path / "post.ply", *flags)
+        picture = pixels(tmp_path / "renders/test_0000.png")
+        rows, columns = np.nonzero((picture == BLUE).all(-1))
+        return np.ptp(rows) / np.ptp(columns)
+
+    assert height_over_width() < 0.2
+    assert height_over_width("--mesh-up", "y") > 5
+    assert "exactly one --mesh" in refusal("render", tmp_path, "--mesh-up", "y")
 
 
 def test_an_exported_mesh_answers_queries_as_the_field_renders(tmp_path, device):

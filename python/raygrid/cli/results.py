@@ -45,15 +45,34 @@ class Views(str, Enum):
     train = "train"
 
 
+class Axis(str, Enum):
+    x = "x"
+    y = "y"
+    z = "z"
+
+
+MeshUp = Annotated[
+    Axis | None, typer.Option(help="Turn the mesh so that this axis points up in the capture.")
+]
+
+
 def _load_meshes(
-    paths: list[Path] | None, at: tuple[float, float, float] | None, size: float | None
+    checkpoint: Checkpoint,
+    paths: list[Path] | None,
+    at: tuple[float, float, float] | None,
+    size: float | None,
+    up: Axis | None,
 ) -> list[nerf.Mesh]:
     meshes = [nerf.load_mesh(path) for path in paths or ()]
-    if at is None and size is None:
+    if at is None and size is None and up is None:
         return meshes
     if len(meshes) != 1:
-        raise ValueError("--mesh-at and --mesh-size need exactly one --mesh")
-    return [meshes[0].placed(at, size)]
+        raise ValueError("--mesh-at, --mesh-size and --mesh-up need exactly one --mesh")
+    mesh = meshes[0].placed(at, size)
+    if up is None:
+        return [mesh]
+    axis = [float(axis is up) for axis in Axis]
+    return [mesh.turned(axis, nerf.up_direction(checkpoint.upright_cameras))]
 
 
 def _stage(checkpoint: Checkpoint, meshes: list[nerf.Mesh]) -> Renderer:
@@ -99,6 +118,7 @@ def render(
     mesh: Meshes = None,
     mesh_at: MeshAt = None,
     mesh_size: MeshSize = None,
+    mesh_up: MeshUp = None,
     device: options.Device = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a video.")] = False,
 ) -> None:
@@ -113,7 +133,7 @@ def render(
         with ranks.failing_together():
             checkpoint = nerf.load_checkpoint(run, ranks.device)
             chosen = _choose_cameras(checkpoint, cameras or views, frames, orbit_count)
-            stage = _stage(checkpoint, _load_meshes(mesh, mesh_at, mesh_size))
+            stage = _stage(checkpoint, _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up))
         with work_display("rendering", ranks.is_first) as show:
             written = nerf.render_views(
                 stage,
@@ -193,6 +213,7 @@ def view(
     mesh: Meshes = None,
     mesh_at: MeshAt = None,
     mesh_size: MeshSize = None,
+    mesh_up: MeshUp = None,
     device: options.Device = "auto",
 ) -> None:
     """Look around a run in the browser. The page follows the checkpoint when it is saved anew."""
@@ -201,7 +222,7 @@ def view(
     path, chosen = checkpoint_path(run), choose_device(device)
     with explaining_memory(run, "try another --device"):
         stamp, checkpoint = _stamp(path), nerf.load_checkpoint(path, chosen)
-        meshes = _load_meshes(mesh, mesh_at, mesh_size)
+        meshes = _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up)
         with nerf.Viewer(host, port) as viewer, suppress(KeyboardInterrupt):
             _show(viewer, checkpoint, meshes)
             print(f"Open {viewer.url} to look around, and press Ctrl-C here to stop", flush=True)

@@ -13,6 +13,17 @@ from torch.nn.functional import normalize
 _GREY = 0.8
 
 
+def axes_about(direction: Sequence[float] | Tensor, name: str) -> Tensor:
+    """A rotation whose last column is along the direction."""
+    z = torch.as_tensor(direction, dtype=torch.float64, device="cpu")
+    if z.shape != (3,) or not 0 < z.norm() < math.inf:
+        raise ValueError(f"{name} must be three finite numbers, not all zero, not {z.tolist()}")
+    z = z / z.norm()
+    y = torch.linalg.cross(z, z.new_tensor([1, 0, 0] if z[0].abs() < 0.9 else [0, 1, 0]))
+    y /= y.norm()
+    return torch.stack([torch.linalg.cross(y, z), y, z], 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Mesh:
     """On the CPU, in the capture's coordinates."""
@@ -66,6 +77,12 @@ class Mesh:
         zoom = size / longest if size and longest else 1.0
         target = middle if centre is None else middle.new_tensor(centre)
         return replace(self, vertices=(self.vertices - middle) * zoom + target)
+
+    def turned(self, axis: Sequence[float] | Tensor, up: Sequence[float] | Tensor) -> "Mesh":
+        """Turned about the centre of its box, so that what lay along `axis` lies along `up`."""
+        rotation = axes_about(axis, "axis") @ axes_about(up, "up").T
+        middle = sum(self.vertices[self.faces.unique()].aminmax(dim=0)) / 2
+        return replace(self, vertices=(self.vertices - middle) @ rotation + middle)
 
     def without_small_pieces(self, share: float) -> "Mesh":
         """Keeps the connected pieces that have at least this share of the largest's faces."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raygrid._extras import import_extra
 from raygrid.nerf.files import as_bytes, claim_file, replacing, writing
-from raygrid.nerf.mesh import Mesh, to_linear
+from raygrid.nerf.mesh import Mesh, axes_about, to_linear
 
 _WRITTEN = ".ply", ".obj", ".glb"
 # Beyond this many of its own sizes from the origin, float32 would visibly move a mesh's vertices.
@@ -45,20 +45,15 @@ def save_mesh(
     path = Path(path)
     claim_mesh_file(path, overwrite)
     if up is not None:
-        mesh = _stood_up(mesh, torch.as_tensor(up).to(mesh.vertices), path.suffix.lower() != ".ply")
+        mesh = _stood_up(mesh, up, path.suffix.lower() != ".ply")
     encode = {".ply": _ply, ".obj": _obj, ".glb": _glb}[path.suffix.lower()]
     content = encode(mesh, points)
     with writing(path), replacing(path) as partial:
         partial.write_bytes(content)
 
 
-def _stood_up(mesh: Mesh, up: Tensor, along_y: bool) -> Mesh:
-    if up.shape != (3,) or not 0 < up.norm() < math.inf:
-        raise ValueError(f"up must be three finite numbers, not all zero, not {up.tolist()}")
-    z = up / up.norm()
-    y = torch.linalg.cross(z, z.new_tensor([1, 0, 0] if z[0].abs() < 0.9 else [0, 1, 0]))
-    y /= y.norm()
-    vertices = mesh.vertices @ torch.stack([torch.linalg.cross(y, z), y, z], 1)
+def _stood_up(mesh: Mesh, up: Sequence[float] | Tensor, along_y: bool) -> Mesh:
+    vertices = mesh.vertices @ axes_about(up, "up")
     low, high = vertices.aminmax(dim=0)
     vertices -= low.lerp(high, low.new_tensor([0.5, 0.5, 0]))
     if along_y:
