@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import subprocess
+import warnings
 
 import imageio_ffmpeg
 import numpy as np
@@ -216,6 +217,23 @@ def test_bad_videos_are_named(tmp_path):
     with pytest.raises(nerf.CaptureError, match=r"a\.mp4: cannot read this video: .*Invalid data"):
         nerf.load_capture(tmp_path / "a.mp4")
     assert sorted(os.listdir(tmp_path)) == ["a.mp4", "b.mp4"]
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
+def test_a_video_that_was_cut_short_warns(tmp_path, suffix):
+    path = tmp_path / f"walk{suffix}"
+    # Two frames of three are dropped, as by a phone in dim light.
+    source = "-f", "lavfi", "-i", "testsrc2=s=128x96:d=4:r=30", "-vf", "select='not(mod(n,3))'"
+    layout = "-fps_mode", "vfr", "-g", "1", "-movflags", "+faststart"
+    command = imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *source, *layout, path
+    subprocess.run(command, check=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", nerf.CaptureWarning)
+        whole = video.extract_photos(path, tmp_path / "whole")
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.warns(nerf.CaptureWarning, match=r"only (1\.[5-9]|2\.[0-2]) of its [34]\.. s"):
+        part = video.extract_photos(path, tmp_path / "part")
+    assert 0.4 < len(part) / len(whole) < 0.6
 
 
 def test_sound_alone_is_not_a_video(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,13 +13,14 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from raygrid._extras import import_extra
-from raygrid.nerf.errors import CaptureError
+from raygrid.nerf.errors import CaptureError, CaptureWarning
 from raygrid.nerf.sfm.stages import stage
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".mpg", ".wmv")
 _PHOTOS_A_SECOND = 3
 _FEWEST_PHOTOS, _MOST_PHOTOS = 40, 300
 _CANDIDATES = 5
+_WHOLE = 0.9
 
 
 def extract_photos(video: Path, folder: Path) -> list[str]:
@@ -37,10 +39,16 @@ def extract_photos(video: Path, folder: Path) -> list[str]:
         every = math.ceil(stretch / _CANDIDATES)
         candidates = max(round(stretch / every), 1)
         options = ["-vf", f"select='not(mod(n,{every}))'", "-fps_mode", "passthrough"]
+        expected = math.ceil(length / every / candidates)
         with closing(ffmpeg.read_frames(str(video), output_params=options)) as reader:
-            return _save_sharpest(
-                reader, candidates, math.ceil(length / every / candidates), folder
-            )
+            names = _save_sharpest(reader, candidates, expected, folder)
+        # A varying frame rate also gives fewer photos, so the pictures' own times decide.
+        if len(names) < _WHOLE * expected:
+            read = ffmpeg.count_frames_and_secs(str(video))[1]
+            if read < _WHOLE * seconds:
+                message = f"{video}: only {read:.1f} of its {seconds:.1f} s can be read"
+                warnings.warn(f"{message}; was it copied whole?", CaptureWarning, stacklevel=2)
+        return names
     except (OSError, RuntimeError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
