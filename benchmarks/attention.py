@@ -2,6 +2,8 @@
 transformers offer, and checks the answers.
 
 python benchmarks/attention.py [index] [windows] [indexed] [quadtree] [tower] [--device D]
+
+On a GPU, upstream's QTAttB is timed too if `QuadtreeAttention` can be imported.
 """
 
 import argparse
@@ -155,14 +157,24 @@ def indexed(device: torch.device) -> None:
                 report_both("compiled gather", torch.compile(plain), [first, table], True)
 
 
+def peak_bytes(forward: Callable[..., Tensor], inputs: list[Tensor]) -> int:
+    with torch.no_grad():
+        incoming = torch.randn_like(forward(*inputs))
+    leaves = [t.detach().requires_grad_() for t in inputs]
+    torch.cuda.reset_peak_memory_stats(incoming.device)
+    before = torch.cuda.memory_allocated(incoming.device)
+    torch.autograd.grad(forward(*leaves), leaves, incoming)
+    return torch.cuda.max_memory_allocated(incoming.device) - before
+
+
 def quadtree_of(name: str, device: torch.device) -> None:
     batch, size, heads, dim, topks, lepe = QUADTREES[name]
     module = raygrid.QuadTreeAttention(heads, dim, topks, lepe=lepe).to(device)
     finest = torch.randn(3, batch, heads * dim, *size, device=device)
     maps = [avg_pool2d(x, 2**level) for x in finest for level in range(len(topks))]
 
-    def attend(*maps: Tensor) -> Tensor:
-        return module(*(maps[i : i + len(topks)] for i in range(0, len(maps), len(topks))))
+    def attend(layer: torch.nn.Module, *maps: Tensor) -> Tensor:
+        return layer(*(maps[i : i + len(topks)] for i in range(0, len(maps), len(topks))))
 
     corner = [avg_pool2d(finest[0, :1, :, :24, :24], 2**level) for level in range(len(topks))]
     twin, exact = copy.deepcopy(module).cpu().double(), [t.cpu().double() for t in corner]
@@ -170,15 +182,16 @@ def quadtree_of(name: str, device: torch.device) -> None:
     with torch.no_grad():
         expected = oracle.quadtree_attention(exact, exact, exact, heads, topks, twin.weight, local)
         check(module(corner, corner, corner), expected, 2e-3)
-    report_both("raygrid", attend, maps, True)
-    if device.type == "cuda":
-        leaves = [t.detach().requires_grad_() for t in maps]
-        incoming = torch.randn(batch, size[0] * size[1], heads, dim, device=device)
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        torch.autograd.grad(attend(*leaves), leaves, incoming)
-        peak = torch.cuda.max_memory_allocated(device) - before
-        print(f"  raygrid's peak memory, with backward: {peak / 2**20:.0f} MiB")
+    layers = {"raygrid": module}
+    if device.type == "cuda" and importlib.util.find_spec("QuadtreeAttention"):
+        upstream = importlib.import_module("QuadtreeAttention.modules.quadtree_attention")
+        layers["upstream"] = upstream.QTAttB(heads, dim, len(topks), topks, lepe=lepe).to(device)
+    for label, layer in layers.items():
+        # Upstream launches on the default stream, which a graph cannot capture.
+        report_both(label, partial(attend, layer), maps, layer is module)
+        if device.type == "cuda":
+            peak = peak_bytes(partial(attend, layer), maps)
+            print(f"  {label}, peak memory with backward: {peak / 2**20:.0f} MiB")
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     rows = [x.flatten(2).unflatten(1, (heads, dim)).mT.to(dtype).contiguous() for x in finest]
     if device.type == "cuda" or batch == 1:
