@@ -86,9 +86,14 @@ enum class Left : uint8_t { kAsItIs, kTransposed };
 void multiply(const Floats& left, Left form, const Floats& right, Extent extent, Floats& result,
               bool accumulate = false) {
   const bool transposed = form == Left::kTransposed;
-  const MatrixProduct<float> product{left[0], transposed ? 1 : left.columns(),
-      transposed ? left.columns() : 1, right, result, round_up(extent.rows, kRowMultiple),
-      extent.depth, accumulate};
+  const MatrixProduct<float> product{left[0],
+                                     transposed ? 1 : left.columns(),
+                                     transposed ? left.columns() : 1,
+                                     right,
+                                     result,
+                                     round_up(extent.rows, kRowMultiple),
+                                     extent.depth,
+                                     accumulate};
   with_simd([&]<int Bytes>(Constant<Bytes> /*bytes*/) {
     product.run<Bytes>(round_up(extent.columns, kTile));
   });
@@ -232,7 +237,7 @@ void run_window_blocks(Context& context, const WindowCall& call, Array output, A
 void run_window_blocks_backward(Context& context, const WindowCall& call,
                                 const WindowGradients& gradients) {
   require_narrow(call, {gradients.of_output.values.dtype, gradients.of_queries.dtype,
-                              gradients.of_keys.dtype, gradients.of_values.dtype});
+                        gradients.of_keys.dtype, gradients.of_values.dtype});
   run<Backward>(context, call, gradients);
 }
 

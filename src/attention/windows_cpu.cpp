@@ -40,9 +40,9 @@ void window_attention_backward(Context& context, const WindowCall& call,
   if (gradients.output.dtype != DType::kFloat64)
     return attention::run_window_blocks_backward(context, call, gradients);
   const int64_t rows = call.shape.tokens * call.shape.heads;
-  const attention::OutputTimesGradient<double> product{call.shape, data_as<double>(gradients.output),
-                                                       gradients.of_output,
-                                                       context.scratch<double>(rows)};
+  const attention::OutputTimesGradient<double> product{
+      call.shape, data_as<double>(gradients.output), gradients.of_output,
+      context.scratch<double>(rows)};
   parallel_ranges(context, rows, 256, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) product(SingleLane{}, row);
   });

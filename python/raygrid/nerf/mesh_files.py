@@ -1,6 +1,5 @@
 """Writes meshes and point clouds as PLY, OBJ and GLB files."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
