@@ -203,7 +203,8 @@ struct WarpTeams {
     const size_t bytes = kTeamsABlock * work.workspace_bytes;
     const bool fits = bytes <= static_cast<size_t>(shared_memory_limit());
     constexpr size_t kMostScratch = size_t{1} << 29;
-    const int64_t at_once = lesser<int64_t>(blocks, fits ? INT32_MAX : kMostScratch / bytes + 1);
+    const size_t most_blocks = fits ? INT32_MAX : kMostScratch / bytes + 1;
+    const int64_t at_once = lesser(blocks, static_cast<int64_t>(most_blocks));
     auto* spilled = static_cast<char*>(fits ? nullptr : context.scratch_bytes(at_once * bytes));
     if (!fits) kernel = teams_kernel<1, Body>;
     if (fits) allow_shared_memory(kernel, bytes);
