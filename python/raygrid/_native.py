@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,6 +24,10 @@ def _load() -> None:
 
 _load()
 ops: Any = torch.ops.raygrid
+# Private to torch, and only a saving, so a later torch may lack it.
+_below_autograd: Callable[[], AbstractContextManager[Any]] = getattr(
+    torch._C, "_AutoDispatchBelowAutograd", nullcontext
+)
 
 
 def fake(name: str) -> Callable[[Callable[..., Any]], None]:
@@ -32,6 +37,14 @@ def fake(name: str) -> Callable[[Callable[..., Any]], None]:
         torch.library.register_fake(f"raygrid::{name}", function)
 
     return register
+
+
+def skip_autograd() -> AbstractContextManager[Any]:
+    """Within an autograd Function, saves each operator's detour through Python, which is half the
+    cost of a call. A backward pass that is being recorded still takes it."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return nullcontext()
+    return _below_autograd()
 
 
 def refuse_derivative(what: str) -> NoReturn:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops, refuse_derivative, working_dtype
+from raygrid._native import fake, ops, refuse_derivative, skip_autograd, working_dtype
 
 _TAPS, _CELLS_A_TAP_SUM = 10, 64
 
@@ -79,9 +79,10 @@ class Levels(torch.autograd.Function):
         for step, keep in enumerate(keeps):
             given, last = _as_given(*maps[4 * step : 4 * step + 3])
             inputs = *given, maps[4 * step + 3], weights, taps, *found[-2:]
-            message, kept, probabilities = ops.quadtree_level(
-                message, *inputs, step, heads, keep, shares_out, last
-            )
+            with skip_autograd():
+                message, kept, probabilities = ops.quadtree_level(
+                    message, *inputs, step, heads, keep, shares_out, last
+                )
             found += [probabilities if shares_out else None, kept]
         ctx.save_for_backward(weights, taps, *found, *maps)
         ctx.heads, ctx.keeps = heads, keeps
@@ -101,9 +102,11 @@ class Levels(torch.autograd.Function):
             given, last = _as_given(*maps[4 * step : 4 * step + 3])
             inputs = *given, maps[4 * step + 3], weights, taps, *found[2 * step : 2 * step + 2]
             settings = step, ctx.heads, ctx.keeps[step], shares_out, last
-            of_q, of_both, of_message, of_prior, of_weight, tap_sums = ops.quadtree_level_backward(
-                *inputs, *settings, found[2 * step + 3], of_message, of_probabilities, exact
-            )
+            with skip_autograd():
+                gradients = ops.quadtree_level_backward(
+                    *inputs, *settings, found[2 * step + 3], of_message, of_probabilities, exact
+                )
+            of_q, of_both, of_message, of_prior, of_weight, tap_sums = gradients
             of_probabilities = of_prior if shares_out else None
             own = of_q.permute(0, 3, 1, 2), *of_both.permute(0, 1, 4, 2, 3).unbind()
             of_maps = [*own, None, *of_maps]
