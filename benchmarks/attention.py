@@ -71,11 +71,19 @@ def index_and_wait(grids: Tensor, device: torch.device) -> None:
     wait(device)
 
 
+def fill_and_wait(device: torch.device) -> None:
+    torch.ones(1, device=device)
+    wait(device)
+
+
 def index(device: torch.device) -> None:
     mixed = {
         f"{n} images": torch.cat([torch.ones(n, 1).long(), 2 * torch.randint(8, 33, (n, 2))], 1)
         for n in (32, 512)
     }
+    if device.type == "cuda":
+        print("the least that a call can take")
+        report("one kernel of PyTorch's, waited for", partial(fill_and_wait, device), device)
     for name, grids in ({name: torch.tensor(own) for name, own in GRIDS.items()} | mixed).items():
         print(f"window index, {name}")
         found = raygrid.window_index(grids, device=device)

@@ -40,8 +40,8 @@ def fake(name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def skip_autograd() -> AbstractContextManager[Any]:
-    """Within an autograd Function, saves each operator's detour through Python, which is half the
-    cost of a call. A backward pass that is being recorded still takes it."""
+    """While no gradients are recorded, saves an operator's detour through its Python wrapper for
+    autograd, which costs as much as the call."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return nullcontext()
     return _below_autograd()

@@ -11,6 +11,7 @@ from raygrid._native import (
     ops,
     refuse_derivative,
     refuse_forward_mode,
+    skip_autograd,
     working_dtype,
 )
 from raygrid.attention._shapes import check_integers, common_float, match_shapes
@@ -74,13 +75,28 @@ torch.library.register_autograd(
 )
 
 
+def _are_alike(first: Tensor, *others: Tensor) -> bool:
+    """The usual case, told quickly: on a GPU the full checks take longer than the kernel."""
+    if not (isinstance(first, Tensor) and first.is_floating_point()):
+        return False
+    kind = first.shape, first.dtype, first.device
+    return all(isinstance(x, Tensor) and (x.shape, x.dtype, x.device) == kind for x in others)
+
+
 def _angles(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    match_shapes(x=(x, "tokens heads dim"), cos=(cos, "tokens dim"), sin=(sin, "tokens dim"))
-    common_float(cos=cos, sin=sin)
+    if not (
+        _are_alike(cos, sin)
+        and _are_alike(x)
+        and x.dim() == 3
+        and (cos.shape, cos.device) == (x.shape[::2], x.device)
+    ):
+        match_shapes(x=(x, "tokens heads dim"), cos=(cos, "tokens dim"), sin=(sin, "tokens dim"))
+        common_float(cos=cos, sin=sin)
     if x.shape[2] % 2:
         raise ValueError(f"a rotary embedding needs an even head size, not {x.shape[2]}")
     refuse_forward_mode(cos, sin)
-    return cos.to(working_dtype(x)), sin.to(working_dtype(x))
+    real = working_dtype(x)
+    return (cos, sin) if cos.dtype == sin.dtype == real else (cos.to(real), sin.to(real))
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -94,7 +110,8 @@ def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _checked_starts(cu_seqlens: Tensor, q: Tensor) -> Tensor:
-    match_shapes(cu_seqlens=(cu_seqlens, "boundaries"))
+    if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dim() != 1:
+        match_shapes(cu_seqlens=(cu_seqlens, "boundaries"))
     check_integers("cu_seqlens", cu_seqlens)
     if cu_seqlens.device != q.device and not cu_seqlens.is_cpu:
         raise ValueError(f"q is on {q.device} but cu_seqlens is on {cu_seqlens.device}")
@@ -130,12 +147,17 @@ def window_attention(
     >>> window_attention(0 * v, v, v, torch.tensor([0, 2, 3])).flatten()
     tensor([2., 2., 8.])
     """
-    match_shapes(q=(q, "tokens heads dim"), k=(k, "tokens heads dim"), v=(v, "tokens heads dim"))
-    dtype = common_float(q=q, k=k, v=v)
-    dtype = autocast_dtype(q) or dtype
+    if _are_alike(q, k, v) and q.dim() == 3:
+        dtype = autocast_dtype(q)
+    else:
+        pattern = "tokens heads dim"
+        match_shapes(q=(q, pattern), k=(k, pattern), v=(v, pattern))
+        dtype = common_float(q=q, k=k, v=v)
+        dtype = autocast_dtype(q) or dtype
     refuse_forward_mode(q, k, v)
     starts = _checked_starts(cu_seqlens, q)
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if dtype is not None:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if cos is not None and sin is not None:
         cos, sin = _angles(q, cos, sin)
         if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
@@ -147,5 +169,6 @@ def window_attention(
         scale = max(q.shape[2], 1) ** -0.5
     elif getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
         refuse_derivative("a gradient for scale: multiply q by it, and pass scale=1")
-    output: Tensor = ops.window_attention(q, k, v, starts, cos, sin, scale)[0]
+    with skip_autograd():
+        output: Tensor = ops.window_attention(q, k, v, starts, cos, sin, scale)[0]
     return output

@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention
 
 from raygrid.attention import apply_rotary, window_attention, window_layout
 from raygrid.attention.window_order import order_windows, window_in_cells
 
 Model = TypeVar("Model", bound=nn.Module)
 _NORMS = "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"
+# With fewer, padding the weights takes longer than it saves.
+_TOKENS_WORTH_PADDING = 2048
 
 
 def get_vision_window_index(
@@ -101,6 +103,35 @@ def _normalize(module: Any, hidden_states: Tensor) -> Any:
     return rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon).to(weight.dtype)
 
 
+def _is_plain(layer: Any) -> bool:
+    """Whether calling it is only a product with its weight: no adapter, quantisation or hook."""
+    hooks = (
+        own for name, own in vars(layer).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))
+    )
+    return (
+        type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter
+        and "forward" not in vars(layer)
+        and not any(hooks)
+    )
+
+
+def _feed_forward(module: Any, hidden_state: Tensor) -> Any:
+    """The published towers' MLPs are 3420 wide, but cuBLAS's fast kernels need a multiple of 8."""
+    gate, up, down = layers = module.gate_proj, module.up_proj, module.down_proj
+    worthwhile = len(hidden_state) >= _TOKENS_WORTH_PADDING and all(map(_is_plain, layers))
+    spare = -gate.weight.shape[0] % 8 if worthwhile else 0
+    if not spare:
+        return type(module).forward(module, hidden_state)
+
+    def widened(layer: nn.Linear) -> Tensor:
+        bias = None if layer.bias is None else pad(layer.bias, (0, spare))
+        return linear(hidden_state, pad(layer.weight, (0, 0, 0, spare)), bias)
+
+    inner = module.act_fn(widened(gate)) * widened(up)
+    return linear(inner, pad(down.weight, (0, spare)), down.bias)
+
+
 def _replace_forward(module: nn.Module, forward: Callable[..., Any], *arguments: Any) -> None:
     # Where accelerate has wrapped the method, this is the one inside its wrapper.
     name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
@@ -137,7 +168,7 @@ def _give_layout(
 
 
 def patch_qwen2_5_vl(model: Model) -> Model:
-    """Gives each Qwen2.5-VL vision tower in `model` fused window attention, index and norms.
+    """Gives each Qwen2.5-VL vision tower in `model` faster attention, index, norms and MLPs.
 
     It changes those modules in place, but not their weights, their class or any other model. The
     attention weights can no longer be returned.
@@ -154,6 +185,8 @@ def patch_qwen2_5_vl(model: Model) -> Model:
         for module in tower.modules():
             if type(module).__name__ in _NORMS:
                 _replace_forward(module, _normalize)
+            elif type(module).__name__ == "Qwen2_5_VLMLP":
+                _replace_forward(module, _feed_forward)
         if hasattr(tower, "get_window_index"):
             tower.get_window_index = functools.partial(get_window_index, tower)
         if _give_layout not in tower._forward_pre_hooks.values():
