@@ -1,22 +1,27 @@
 """Reads photos or a video that have no poses, by finding the poses once and keeping them."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raygrid.nerf.errors import CaptureError
 from raygrid.nerf.formats.colmap import add_shots, mask_folders
 from raygrid.nerf.formats.colmap_files import ModelFiles, read_model
 from raygrid.nerf.formats.listing import Listing
 from raygrid.nerf.formats.lookup import Finder, list_files
-from raygrid.nerf.sfm.store import Solution, solve_photos_once, solve_video_once
 from raygrid.nerf.sfm.video import VIDEO_SUFFIXES
+
+if TYPE_CHECKING:
+    from raygrid.nerf.sfm.store import Solution
 
 _MIN_PHOTOS = 3
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
+    from raygrid.nerf.sfm import store  # noqa: PLC0415  Slow to import.
+
     if not path.is_dir():
         is_video = path.suffix.lower() in VIDEO_SUFFIXES
-        return _list("video", solve_video_once(path)) if is_video else None
+        return _list("video", store.solve_video_once(path)) if is_video else None
     subfolders = *finder.versions(path, "images"), *finder.versions(path, "input")
     found = []
     for folder in (*subfolders, path):
@@ -25,7 +30,7 @@ def read(path: Path, finder: Finder) -> Listing | None:
             names = [photo.relative_to(folder).as_posix() for photo in photos]
             folders = mask_folders(folder, finder)
             masks = {name: finder.find_mask(folders, name) for name in names}
-            return _list("photos", solve_photos_once(path, folder, masks))
+            return _list("photos", store.solve_photos_once(path, folder, masks))
         found += photos
     videos = list_files(path, VIDEO_SUFFIXES)
     if len(videos) > 1:
@@ -36,7 +41,7 @@ def read(path: Path, finder: Finder) -> Listing | None:
     return read(videos[0], finder) if videos else None
 
 
-def _list(kind: str, solution: Solution) -> Listing:
+def _list(kind: str, solution: "Solution") -> Listing:
     names = "cameras", "images", "points3D"
     files = ModelFiles(*(solution.model / f"{name}.bin" for name in names))
     model = read_model(files)
