@@ -16,8 +16,8 @@ from raygrid.attention.window_order import order_windows, window_in_cells
 
 Model = TypeVar("Model", bound=nn.Module)
 _NORMS = "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"
-# With fewer, padding the weights takes longer than it saves.
-_TOKENS_WORTH_PADDING = 2048
+# With fewer, launching the copies takes the host longer than they save an H100.
+_TOKENS_WORTH_PADDING = 3500
 
 
 def get_vision_window_index(
