@@ -89,6 +89,13 @@ def over_background(photo: Tensor, background: Sequence[float]) -> Tensor:
     return torch.lerp(values.new_tensor(background), values[..., :3], values[..., 3:])
 
 
+def _keep_freed_buffers() -> None:
+    """glibc hands a decoder's buffers back to the system after each photo, and faulting them in
+    again takes longer than decoding. Once it has seen a larger block freed, up to 32 MiB, it keeps
+    them (see M_MMAP_THRESHOLD in mallopt(3))."""
+    np.empty(31 * 2**20, np.uint8)
+
+
 class PhotoSet:
     """Photos of any sizes, one after another in one array of bytes. A pixel that a mask leaves out
     is `MASKED_PIXEL`."""
@@ -103,8 +110,10 @@ class PhotoSet:
             total += camera.width * camera.height
         self.shapes = torch.tensor(shapes)
         """[photos, 3]: first pixel, width, height."""
-        self.pixels = torch.empty(total, self.channels, dtype=torch.uint8)
+        # NumPy asks for huge pages, where PyTorch would take a fault for every 4 kB.
+        self.pixels = torch.from_numpy(np.empty((total, self.channels), np.uint8))
 
+        _keep_freed_buffers()
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         try:
             counted = list(pool.map(self._load, range(len(frames))))
