@@ -106,7 +106,8 @@ def run(mesh: trimesh.Trimesh, device: torch.device, backend: str, share: float)
     )
     if device.type == "cuda":
         print(f"refit, from a graph: {graph_ms(refit_twice, device) / 2:.3g} ms")
-        scene.build()
+    # A scene that a graph has held looks for moved vertices before every query.
+    scene = raygrid.Scene(vertices, faces, backend=backend, quality="best")
 
     tracers = {"raygrid": functools.partial(scene.intersect, fields=())}
     tracers |= {"all fields": scene.intersect, "any hit": scene.occluded}
