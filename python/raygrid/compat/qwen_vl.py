@@ -16,6 +16,7 @@ from raygrid.attention.window_order import order_windows, window_in_cells
 
 Model = TypeVar("Model", bound=nn.Module)
 _NORMS = "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # With fewer, launching the copies takes the host longer than they save an H100.
 _TOKENS_WORTH_PADDING = 3500
 
@@ -105,14 +106,11 @@ def _normalize(module: Any, hidden_states: Tensor) -> Any:
 
 def _is_plain(layer: Any) -> bool:
     """Whether calling it is only a product with its weight: no adapter, quantisation or hook."""
-    hooks = (
-        own for name, own in vars(layer).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))
-    )
     return (
         type(layer) is nn.Linear
         and type(layer.weight) is nn.Parameter
         and "forward" not in vars(layer)
-        and not any(hooks)
+        and not any(getattr(layer, name) for name in _HOOKS)
     )
 
 
