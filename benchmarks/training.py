@@ -97,6 +97,7 @@ class Scene:
                 trainer.compute_gradients()
                 trainer.apply_gradients()
             trainer.decay_parameters()
+            trainer.refit_exposures()
             trainer.refresh_occupancy()
 
         print("\n| kernel | us a step |\n|---|---|")

@@ -83,6 +83,7 @@ def mixed_frames(capture):
 def snapshot(trainer):
     field, state = trainer.field, trainer.state
     tensors = field.parameters, field.bricks, state["density"], state["second_moments"]
+    tensors += (state["exposures"],)
     figures = trainer.figures()
     counts = figures.step, figures.skipped_steps, float(trainer.control[1])
     return [tensor.cpu().clone() for tensor in tensors], counts
@@ -97,6 +98,7 @@ def steps(ranks, capture):
     trainer.train(steps=40)
 
     trainer.compute_gradients()
+    found["gains"] = trainer.exposures.table[:, :3].cpu().clone()
     found["field"] = (
         trainer.field.parameters.cpu().clone(),
         trainer.field.bricks.cpu().clone(),

@@ -10,7 +10,7 @@ from helpers import assert_near, exact
 
 from raygrid import OccupancyGrid, nerf, reference
 from raygrid.nerf import demo
-from raygrid.nerf.field import RadianceField
+from raygrid.nerf.field import WEIGHT_COUNT, RadianceField
 from raygrid.nerf.photos import over_background
 from raygrid.nerf.scoring import score_field
 
@@ -20,6 +20,8 @@ SETTINGS = nerf.Settings(
     distortion_steps=64,
     damping_distance=1.0,
     cone=1 / 64,
+    warmup_steps=16,
+    clearing_weight=0.02,
 )
 # On CUDA the field runs in float16.
 TOLERANCE = {"cpu": 2e-3, "cuda": 5e-2}
@@ -50,12 +52,16 @@ def fork(trained, **changes):
 
 
 def check_step(trainer, device):
+    gains, slopes, _ = trainer.exposures.table.split(3, 1)
+    gains.copy_(0.7 + 0.7 * torch.rand(gains.shape))
+    slopes.zero_()
     trainer.compute_gradients()
-    figures, field = trainer.figures(), trainer.field
+    figures, field, gains = trainer.figures(), trainer.field, exact(gains)
     rays = trainer.rays[: figures.rays].cpu()
     parameters = exact(field.parameters if device == "cpu" else field.half_parameters)
-    loss = reference.field_loss(field, parameters, rays, trainer.settings)
+    loss = reference.field_loss(field, parameters, rays, trainer.settings, gains, figures.step - 1)
     loss.backward()
+    assert_near(slopes / rays[:, 13].sum(), gains.grad * gains, TOLERANCE[device])
     assert figures.loss == pytest.approx(loss.item(), rel=TOLERANCE[device] / 5)
     found, wanted = (
         field.shape.split(trainer.gradients * trainer.control[2]),
@@ -206,6 +212,8 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
     settings = replace(SETTINGS, weight_decay=0.5, sample_budget=samples)
     trainer = nerf.Trainer(load_photos(small_capture)[1], device, settings)
     expected = trainer.field.parameters * math.exp(-16 * 0.1 * 0.5 * share)
+    # These photos have few pixels.
+    expected[WEIGHT_COUNT:] *= math.exp(-15 * 16 * 0.1 * 0.5 * share)
     trainer.control[0] = 0.1
     trainer.decay_parameters()
     assert_near(trainer.field.parameters, expected)
@@ -213,7 +221,7 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
 
 def test_a_resumed_cpu_run_equals_an_unbroken_one(small_capture):
     _, photos = load_photos(small_capture)
-    settings = replace(SETTINGS, hold=1.0)
+    settings = replace(SETTINGS, hold=1.0, warmup_steps=2)
     unbroken, first = (nerf.Trainer(photos, "cpu", settings) for _ in range(2))
     unbroken.train(steps=40)
     first.train(steps=21)
@@ -241,3 +249,21 @@ def test_rounds_replay_without_waiting_for_the_gpu(small_capture):
 def test_bad_settings_are_named(name, value):
     with pytest.raises(ValueError, match=name):
         nerf.Settings(**{name: value})
+
+
+@pytest.mark.parametrize("alpha", [True, False])
+@pytest.mark.parametrize(("steps", "warmup"), [(10**6, 96), (768, 10**6)])
+def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
+    small_capture, device, alpha, steps, warmup
+):
+    settings = replace(SETTINGS, warmup_steps=warmup)
+    trainer = nerf.Trainer(load_photos(small_capture, alpha)[1], device, settings)
+    unseen_culled, seen = trainer.field.bricks.clone(), {}
+    for _ in trainer.run(nerf.trainer.Budget(steps=steps)):
+        rate = float(trainer.control[0]) / settings.learning_rate
+        seen[trainer.steps] = rate, bool((trainer.state["density"] > 0).any())
+        assert seen[trainer.steps][1] or trainer.field.bricks.equal(unseen_culled)
+        if trainer.steps == 112:
+            break
+    assert seen[32] == (pytest.approx(1 / 4, abs=0.09), alpha)
+    assert seen[112] == (pytest.approx(1), True)

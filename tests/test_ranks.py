@@ -77,7 +77,10 @@ def test_the_gradient_is_the_mean_over_all_photos(job):
     rays = job.each("steps", "rays")
     for rank, own in enumerate(rays):
         weight = len(range(rank, 5, job.count)) / 5
-        (weight * reference.field_loss(field, parameters, own, first["settings"])).backward()
+        gains = exact(first["gains"][rank :: job.count])
+        loss = reference.field_loss(field, parameters, own, first["settings"], gains, step=40)
+        (weight * loss).backward()
+    assert (first["gains"] != 1).all(), "some photo's exposure was never fitted"
     for gradient in job.each("steps", "gradient"):
         assert_near(gradient, parameters.grad, 2e-3 if job.device == "cpu" else 5e-2)
     assert len({float(own[0, 12]) for own in rays}) == job.count, "ranks drew the same rays"

@@ -47,7 +47,9 @@ void gradients(Call& call) {
       cameras.data<float>(),
       call.input("shapes", {ScalarType::Long}, {cameras.size(0), 3}).data<int64_t>(),
       pixels.data<uint8_t>(),
-      pixels.size(0)};
+      pixels.size(0),
+      call.mutated("exposures", {kFloat}, {cameras.size(0), kWords<PhotoExposure>})
+          .data<PhotoExposure>()};
   const TrainingSettings settings{static_cast<uint64_t>(call.integer("seed")),
                                   call.int32("sample_budget"),
                                   call.int32("sample_capacity"),
@@ -56,7 +58,10 @@ void gradients(Call& call) {
                                   call.float32("huber_delta"),
                                   call.float32("distortion_weight"),
                                   call.int32("distortion_steps"),
-                                  call.float32("damping_distance")};
+                                  call.float32("damping_distance"),
+                                  call.float32("clearing_weight"),
+                                  call.float32("clearing_distance"),
+                                  call.int32("clearing_steps")};
   field_gradients(call, model, photos, settings, read_state(call),
                   call.mutated("control", {kFloat}, {kWords<AdamControl>}).data<AdamControl>(),
                   rays.data<TrainingRay>(),
@@ -64,11 +69,11 @@ void gradients(Call& call) {
 }
 const Operator<gradients> kGradients(
     "field_gradients(" RAYGRID_FIELD_ARGUMENTS
-    ", Tensor bricks, Tensor cameras, Tensor shapes, Tensor pixels, Tensor(a!) state, Tensor(b!) "
-    "control, Tensor(c!) rays, Tensor(d!) gradients, int seed, int sample_budget, int "
-    "sample_capacity, float min_transmittance, float huber_delta, float distortion_weight, int "
-    "distortion_steps, float "
-    "damping_distance) -> ()");
+    ", Tensor bricks, Tensor cameras, Tensor shapes, Tensor pixels, Tensor(a!) state, "
+    "Tensor(b!) control, Tensor(c!) rays, Tensor(d!) gradients, int seed, int sample_budget, "
+    "int sample_capacity, float min_transmittance, float huber_delta, float distortion_weight, "
+    "int distortion_steps, float damping_distance, Tensor(e!) exposures, float clearing_weight, "
+    "float clearing_distance, int clearing_steps) -> ()");
 
 void refresh(Call& call) {
   FieldModel model = read_field(call);

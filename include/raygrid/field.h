@@ -28,6 +28,14 @@ void validate(const FieldModel& model, int64_t parameter_count);
 // A pixel of four channels with these bytes, red lowest, is masked: its ray is left out.
 constexpr uint32_t kMaskedPixel = 0x01FF00FF;
 
+// A photo shows the field's colours times its `gain`. Steps add to the two sums, from which the
+// caller can refit it: Gauss-Newton would change log(gain) by -slope / curvature.
+struct PhotoExposure {
+  float gain[3];
+  float slope[3];
+  float curvature[3];
+};
+
 struct Photos {
   int count = 0;
   int channels = 0;                 // 3, or 4 with straight alpha
@@ -35,6 +43,7 @@ struct Photos {
   const int64_t* shapes = nullptr;  // [count, 3]: first pixel, width, height
   const uint8_t* pixels = nullptr;
   int64_t pixel_count = 0;
+  PhotoExposure* exposures = nullptr;  // [count], or null for gains of 1
 };
 
 struct TrainingSettings {
@@ -51,6 +60,13 @@ struct TrainingSettings {
   // Samples nearer to their camera than this get a gradient scaled by (t / damping_distance)^2.
   // Few rays cross the space by a camera, and it otherwise fills with floaters.
   float damping_distance = 0;
+  // At first, a sample of optical depth d also costs this much times log(1 + d) and times
+  // (1 - t / clearing_distance)^2, where that is positive. A bare wall fits a photo at any depth,
+  // and would settle close by. The weight falls to zero over `clearing_steps`, and the reported
+  // loss leaves the term out.
+  float clearing_weight = 0;
+  float clearing_distance = 0;
+  int clearing_steps = 0;
 };
 
 // Lies on the device. Start with ray_count and loss_scale set and the rest zero.

@@ -34,7 +34,7 @@ struct alignas(16) SampleRecord {
   float weight;
   float light_after;
   float position;  // For the distortion loss: steps since the first sample, times the base step.
-  float damping;
+  float distance;  // From the camera.
   Vec3 colour;
   RaySums so_far;
 };
@@ -52,6 +52,7 @@ struct RayLoss {
   float loss;
   float squared_error;
   Vec3 pull;  // The loss's derivative by the pixel.
+  Vec3 gain;
 };
 
 struct TracedRay {
@@ -121,16 +122,30 @@ struct Training {
     return field.start(lanes, load_vector(ray.origin), load_vector(ray.direction), ray.jitter, id);
   }
 
+  // A channel that the camera may have clipped says only that the scene is at least that bright.
+  [[nodiscard]] RAYGRID_HD static bool is_clipped(float target) { return target > 0.99F; }
+
+  [[nodiscard]] RAYGRID_HD float gain_of(const TrainingRay& ray, int channel) const {
+    if (photos.exposures == nullptr) return 1;
+    const float gain = photos.exposures[static_cast<int>(ray.photo)].gain[channel];
+    return is_clipped(ray.target[channel]) ? greater(gain, 1.0F) : gain;
+  }
+
   // The mean over channels of the squared error, which turns linear beyond huber_delta.
   [[nodiscard]] RAYGRID_HD RayLoss loss_of(const TrainingRay& ray, const RaySums& sums) const {
-    const Vec3 error = sums.colour + load_vector(ray.background) * (1 - sums.moments.weight) -
-                       load_vector(ray.target);
+    const Vec3 gain{gain_of(ray, 0), gain_of(ray, 1), gain_of(ray, 2)};
+    const Vec3 pixel = sums.colour * gain + load_vector(ray.background) * (1 - sums.moments.weight);
+    const auto miss = [](float shown, float target) {
+      return is_clipped(target) && shown > 1 ? 0 : shown - target;
+    };
+    const Vec3 error{miss(pixel.x, ray.target[0]), miss(pixel.y, ray.target[1]),
+                     miss(pixel.z, ray.target[2])};
     const float delta = settings.huber_delta;
     const Vec3 limited{clamp(error.x, -delta, delta), clamp(error.y, -delta, delta),
                        clamp(error.z, -delta, delta)};
     return {
         dot(limited, error * 2.0F - limited) / 3 + distortion_weight() * sums.moments.distortion,
-        dot(error, error) / 3, limited * (2.0F / 3)};
+        dot(error, error) / 3, limited * (2.0F / 3), gain};
   }
 
   // Adds each lane's sample to the ray. `index` is the ray's place among the live ones, and a lane
@@ -148,8 +163,7 @@ struct Training {
     sample.weight = passage.weight;
     sample.light_after = passage.after;
     sample.position = static_cast<float>(steps_in) * field.step;
-    const float nearness = lesser(place.distance / settings.damping_distance, 1.0F);
-    sample.damping = nearness * nearness;
+    sample.distance = place.distance;
     sample.colour = colour_of(raw.colour);
     const Vec3 light = sample.colour * sample.weight;
     const Vec3 colour =
@@ -183,8 +197,36 @@ struct Training {
     tally.dropped_rays += kept ? 0 : 1;
     tally.loss += kept ? result.loss : 0;
     tally.squared_error += kept ? result.squared_error : 0;
-    return {load_vector(ray.direction), result.pull, -dot(result.pull, load_vector(ray.background)),
-            kept ? state->loss_scale : 0, traced.sums};
+    return {load_vector(ray.direction), result.pull * result.gain,
+            -dot(result.pull, load_vector(ray.background)), kept ? state->loss_scale : 0,
+            traced.sums};
+  }
+
+  // Adds a closed ray to its photo's exposure sums, through add(sum, term).
+  template <class Add>
+  RAYGRID_HD void weigh_exposure(int id, const RayRecord& record, Add add) const {
+    if (photos.exposures == nullptr || record.scale == 0) return;
+    const TrainingRay& ray = rays[id];
+    PhotoExposure& exposure = photos.exposures[static_cast<int>(ray.photo)];
+    const Vec3 shown = record.total.colour * load_vector(exposure.gain);
+    float slope[3];
+    float curvature[3];
+    store_vector(slope, record.colour_pull * record.total.colour);
+    store_vector(curvature, shown * shown * (2.0F / 3));
+    for (int channel = 0; channel < 3; ++channel) {
+      if (is_clipped(ray.target[channel])) continue;
+      add(exposure.slope + channel, slope[channel]);
+      add(exposure.curvature + channel, curvature[channel]);
+    }
+  }
+
+  // The clearing term's derivative by a sample's optical depth.
+  [[nodiscard]] RAYGRID_HD float clearing_slope(const SampleRecord& sample) const {
+    const int steps_left = settings.clearing_steps - state->step;
+    if (steps_left <= 0 || sample.distance >= settings.clearing_distance) return 0;
+    const float left = static_cast<float>(steps_left) / static_cast<float>(settings.clearing_steps);
+    const float nearness = 1 - sample.distance / settings.clearing_distance;
+    return settings.clearing_weight * left * nearness * nearness / (1 + sample.optical_depth);
   }
 
   // The scaled loss's gradient by the networks' raw outputs.
@@ -199,10 +241,12 @@ struct Training {
     const float later = dot(ray.colour_pull, ray.total.colour - sample.so_far.colour) +
                         ray.opacity_pull * (total.weight - so_far.weight) +
                         distortion_weight() * later_distortion_pull(so_far, total);
-    const float scale = ray.scale * sample.damping;
+    const float reached = lesser(sample.distance / settings.damping_distance, 1.0F);
+    const float scale = ray.scale * reached * reached;
     const Vec3 colour_slope = sample.colour * (sample.colour * -1.0F + 1.0F);
+    const float photo_term = optical_depth_gradient(sample.light_after, pull, later) * scale;
     return {ray.colour_pull * colour_slope * (sample.weight * scale),
-            optical_depth_gradient(sample.light_after, pull, later) * sample.optical_depth * scale};
+            (photo_term + clearing_slope(sample) * ray.scale) * sample.optical_depth};
   }
 
   // Publishes the step's figures, tells Adam how to scale its gradient, and plans the next step.

@@ -74,6 +74,10 @@ class Share {
     total.overflowed |= tally_.overflowed;
     total.loss += tally_.loss;
     total.squared_error += tally_.squared_error;
+    for (size_t i = 0; i < live_.size(); ++i) {
+      training_.weigh_exposure(live_[i].id, records_[i],
+                               [](float* sum, float term) { *sum += term; });
+    }
     for (size_t l = 0; l < weight_sums_.size(); ++l) {
       batch_.network.layers[l].unpad_into(weight_sums_[l], gradients);
     }

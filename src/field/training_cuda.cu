@@ -11,6 +11,14 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kSearchLanes = 8;
 constexpr int kMostSlots = 1 << 30;
 
+struct AddAtomically {
+  RAYGRID_HD void operator()([[maybe_unused]] float* sum, [[maybe_unused]] float term) const {
+#ifdef __CUDA_ARCH__
+    atomicAdd(sum, term);
+#endif
+  }
+};
+
 RAYGRID_DEVICE void publish(const Tally& own, Tally* shared) {
   const WarpLanes<kWarpSize> lanes;
   const float loss = group_sum(lanes, own.loss);
@@ -145,7 +153,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     if (lane_index() == 0) {
       const int next = warp_count + atomicAdd(&buffers.tally->next_ray, 1);
-      buffers.ray_records[index] = training.close(ray.id, traced, fits, tally);
+      const RayRecord record = training.close(ray.id, traced, fits, tally);
+      buffers.ray_records[index] = record;
+      training.weigh_exposure(ray.id, record, AddAtomically{});
       index = next;
     }
     index = __shfl_sync(kAllLanes, index, 0);

@@ -17,6 +17,7 @@ from raygrid.camera import Camera
 from raygrid.grid_layout import GridLevel
 from raygrid.nerf.devices import lacking_memory
 from raygrid.nerf.errors import CheckpointError
+from raygrid.nerf.exposure import EXPOSURE_WORDS, are_sound
 from raygrid.nerf.field import FieldShape, RadianceField
 from raygrid.nerf.files import replacing
 from raygrid.nerf.settings import Settings
@@ -177,6 +178,9 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor], with_state: 
             "training.density": (torch.float32, (space.levels, side, side, side)),
             "training.figures": (torch.int32, (len(StepFigures._fields),)),
         }
+    if "training.exposures" in tensors:
+        rows = len(tensors["train_cameras"])
+        expected["training.exposures"] = torch.float32, (rows, EXPOSURE_WORDS)
     for name, (dtype, size) in expected.items():
         if (tensors[name].dtype, tensors[name].shape) != (dtype, size):
             raise ValueError(f"{name} is not {dtype} of shape {list(size)}")
@@ -207,6 +211,8 @@ def _check_state(tensors: dict[str, Tensor]) -> None:
     counts_hold &= 0 < figures.loss_scale < math.inf
     if not (counts_hold and all(m.isfinite().all() for m in moments) and moments[1].min() >= 0):
         raise ValueError("its training state has an impossible number")
+    if (exposures := tensors.get("training.exposures")) is not None and not are_sound(exposures):
+        raise ValueError("its exposures have an impossible number")
 
 
 def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:

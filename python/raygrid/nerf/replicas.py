@@ -19,6 +19,7 @@ class PooledPhotos(PhotoSet):
         self._own, self._ranks = own, ranks
         held = ranks.unshare([(ranks.rank, *entry) for entry in enumerate(own.frames)])
         self._places = [(rank, index) for rank, index, _ in held]
+        self.own_rows = [row for row, (rank, _) in enumerate(self._places) if rank == ranks.rank]
         self.frames = [frame for _, _, frame in held]
         self.cameras = [frame.camera for frame in self.frames]
         self.channels = int(ranks.greatest(own.channels))

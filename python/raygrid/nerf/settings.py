@@ -28,6 +28,10 @@ _RANGES = {
     "min_transmittance": (0, 0.5),
     "occupancy_decay": (0, 1),
     "weight_decay": (0, 1),
+    "warmup_steps": (0, 2**31 - 1),
+    "clearing_weight": (0, 1e38),
+    "clearing_steps": (0, 2**31 - 1),
+    "exposure_rate": (0, 1),
 }
 
 
@@ -65,7 +69,18 @@ class Settings:
     """The most device memory for photos. Beyond it, a share of them rotates from host memory."""
     weight_decay: float = 0.015
     """As in AdamW, for a step of 2^18 samples or more, and less in proportion for a smaller one.
-    Without it, a long run's parameters drift and held-out views stop improving."""
+    Without it, a long run's parameters drift and held-out views stop improving. The grid's
+    table takes more if the photos have under 2^25 pixels in all, in proportion, up to 16 times."""
+    warmup_steps: int = 256
+    """The learning rate rises over this many steps, or an eighth of the budget if that is less.
+    In an unbounded scene, no cell is emptied in the first half of them."""
+    clearing_weight: float = 1.5e-3
+    """In an unbounded scene, the cost at first of density within the typical camera distance of a
+    camera. It keeps bare walls from settling close by."""
+    clearing_steps: int = 320
+    """That cost falls to nothing over this many steps."""
+    exposure_rate: float = 0.5
+    """How fast each photo's exposure and white balance are fitted. Zero takes them as equal."""
 
     def __post_init__(self) -> None:
         positive = "cells_per_pixel", "pixels_per_step", "cone", "learning_rate", "huber_delta"
@@ -88,6 +103,10 @@ class Settings:
     def learning_rate_at(self, progress: float) -> float:
         fall = min(max(progress - self.hold, 0) / max(1 - self.hold, 1e-9), 1)
         return self.learning_rate + fall * (self.final_learning_rate - self.learning_rate)
+
+    def warmth_at(self, steps: int, progress: float) -> float:
+        """How far the warm-up has come, from 0 to 1."""
+        return min(max(steps / max(self.warmup_steps, 1), 8 * progress), 1)
 
     def field_shape(
         self, space: SceneSpace, cameras: Sequence[Camera], device: torch.device

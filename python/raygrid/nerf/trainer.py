@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from raygrid._native import ops
-from raygrid.nerf.field import RadianceField
+from raygrid.nerf.exposure import Exposures
+from raygrid.nerf.field import WEIGHT_COUNT, RadianceField
 from raygrid.nerf.photos import PhotoSet
 from raygrid.nerf.ranks import Ranks
 from raygrid.nerf.replicas import GradientExchange, PooledPhotos
@@ -23,9 +24,10 @@ from raygrid.occupancy import OccupancyGrid
 
 ROUND_STEPS = 16
 """The occupancy grid is refreshed after this many steps, and a CUDA graph holds that much."""
-_WARMUP_STEPS = 256
+_FULL_REFRESH_STEPS = 256
 _EMPTY_PERIOD = 8
 _RAY_WORDS = 16
+_AMPLE_PIXELS, _MOST_SCARCITY = 2**25, 16
 _RANK_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -79,6 +81,7 @@ class Trainer:
 
     Attributes:
         state: the tensors, beside the field's, from which a run resumes.
+        exposures: `table[:, :3]` is the gain by which each photo shows the field's colours.
         rays: the last step's rays, as rows of the native TrainingRay.
     """
 
@@ -112,11 +115,14 @@ class Trainer:
         budget = settings.samples_a_step(device, ranks.count)
         # At first a ray crosses the whole grid, and the ray count can only double each step.
         first = StepFigures(0, max(int(budget * shape.step / 8), 1), 0, loss_scale=128.0)
+        own_rows = pooled.own_rows if isinstance(pooled, PooledPhotos) else range(len(photos))
+        self.exposures = Exposures(len(pooled), own_rows, device, ranks)
         self.state = {
             "first_moments": torch.zeros_like(field.parameters),
             "second_moments": torch.zeros_like(field.parameters),
             "density": occupancy.density,
             "figures": first.as_words().to(device),
+            "exposures": self.exposures.table,
         }
         self.steps, self.seconds = 0, 0.0
         weight = len(photos) / len(pooled)
@@ -129,10 +135,12 @@ class Trainer:
         limit = settings.photo_bytes or room_for_photos(device)
         self.photos = ResidentPhotos(photos, space, device, limit, max(budget // 4, 1))
         self.sample_budget = budget
+        pixels = sum(camera.width * camera.height for camera in pooled.cameras)
+        self._scarcity = min(max(_AMPLE_PIXELS / pixels, 1), _MOST_SCARCITY)
         # Room for the count's noise, and for one ray of any likely length.
         self.sample_capacity = budget + budget // 4 + 4096
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._warmed_up = False
+        self._kernels_loaded = False
         if device.type == "cuda":
             self._check_room_for_steps()
 
@@ -146,7 +154,10 @@ class Trainer:
     def restore(self, state: Mapping[str, Tensor], seconds: float) -> None:
         """Takes up an earlier trainer's `state`, on any device, and its time spent."""
         for name, tensor in self.state.items():
-            tensor.copy_(state[name])
+            # Exposures may be absent or of other photos, and are soon fitted afresh.
+            if name != "exposures" or (name in state and state[name].shape == tensor.shape):
+                tensor.copy_(state[name])
+        self.exposures.share_out()
         self.steps, self.seconds = self.figures().step, seconds
 
     def figures(self) -> StepFigures:
@@ -155,7 +166,7 @@ class Trainer:
 
     def compute_gradients(self) -> None:
         """The first half of a step. `gradients * control[2]` is then the mean loss's gradient."""
-        s = self.settings
+        s, space = self.settings, self.field.space
         ops.field_gradients(
             *self.field.arguments,
             *self.photos.tensors,
@@ -170,7 +181,11 @@ class Trainer:
             s.huber_delta,
             s.distortion_weight,
             s.distortion_steps,
-            s.damping_distance * self.field.space.camera_distance,
+            s.damping_distance * space.camera_distance,
+            self.exposures.own,
+            s.clearing_weight,
+            space.camera_distance,
+            s.clearing_steps if space.levels > 1 else 0,
         )
         if self._exchange is not None:
             self._exchange.combine(self.control, self.state["figures"])
@@ -186,15 +201,22 @@ class Trainer:
         """A round's weight decay at once: each step touches only some of the table's rows."""
         share = min(self.sample_budget * self.ranks.count / 2**18, 1)
         rate = -ROUND_STEPS * share * self.settings.weight_decay
-        self.field.parameters.mul_((self.control[0] * rate).exp())
+        kept = (self.control[0] * rate).exp()
+        self.field.parameters[:WEIGHT_COUNT].mul_(kept)
+        self.field.parameters[WEIGHT_COUNT:].mul_(kept**self._scarcity)
         if self.field.half_parameters is not None:
             self.field.half_parameters.copy_(self.field.parameters)
+
+    def refit_exposures(self) -> None:
+        """From the rays since the last call. They settle as the learning rate falls."""
+        s = self.settings
+        self.exposures.refit(self.control[0] * (s.exposure_rate / s.learning_rate))
 
     def refresh_occupancy(self) -> None:
         s = self.settings
         threshold = s.occupancy_opacity / self.field.shape.step
         tensors = self.state["density"], self.state["figures"]
-        schedule = s.occupancy_decay, threshold, _WARMUP_STEPS, _EMPTY_PERIOD
+        schedule = s.occupancy_decay, threshold, _FULL_REFRESH_STEPS, _EMPTY_PERIOD
         ops.field_refresh_occupancy(*self.field.arguments, *tensors, s.seed, *schedule)
         # A GPU sums its threshold in no fixed order, so a cell on the edge could go either way.
         self.ranks.copy_from_first(self.field.bricks)
@@ -217,10 +239,13 @@ class Trainer:
         lead = 0.0  # How long the work queued last will take.
         try:
             while (spent := budget.spent(self.seconds + lead, self.steps)) < 1:
-                self.control[:1].fill_(self.settings.learning_rate_at(spent))
                 left = (budget.steps or 2**31) - self.steps
                 count = min(ROUND_STEPS - self.steps % ROUND_STEPS, left) if on_gpu else 1
-                self._advance(count)
+                warmth = self.settings.warmth_at(self.steps + count, spent)
+                self.control[:1].fill_(warmth * self.settings.learning_rate_at(spent))
+                # Without alpha, density says little at first of where the surfaces are. One that
+                # is emptied then seldom returns, and floaters take its place.
+                self._advance(count, refresh=warmth >= 0.5 or self.field.space.levels == 1)
                 figures = rounds.follow(self.state["figures"]) if rounds else self.figures()
                 now = self.ranks.greatest(time.perf_counter() - origin)
                 lead, self.seconds = now - self.seconds if on_gpu else 0.0, now
@@ -231,21 +256,24 @@ class Trainer:
                 torch.cuda.current_stream(self.device).synchronize()
             self.seconds = time.perf_counter() - origin
 
-    def _queue_steps(self, count: int) -> None:
+    def _queue_steps(self, count: int, refresh: bool = True) -> None:
         for _ in range(count):
             self.compute_gradients()
             self.apply_gradients()
         if (self.steps + count) % ROUND_STEPS == 0:
             self.decay_parameters()
-            self.refresh_occupancy()
+            self.refit_exposures()
+            if refresh:
+                self.refresh_occupancy()
 
-    def _advance(self, count: int) -> None:
+    def _advance(self, count: int, refresh: bool) -> None:
         self.photos.rotate(self.steps)
-        # The first round runs directly, which loads the kernels before any capture. Ranks
+        # The first whole round runs directly, which loads the kernels before any capture. Ranks
         # always do: gloo cannot be captured, and a graph that holds NCCL blocks its shutdown.
-        if count < ROUND_STEPS or not self._warmed_up or self.ranks.joined:
-            self._queue_steps(count)
-            self._warmed_up |= count == ROUND_STEPS
+        is_whole = count == ROUND_STEPS and refresh
+        if not (is_whole and self._kernels_loaded) or self.ranks.joined:
+            self._queue_steps(count, refresh)
+            self._kernels_loaded |= is_whole
         else:
             with torch.cuda.device(self.device):
                 self._graph = self._graph or self._capture_round()

@@ -51,10 +51,20 @@ def _march(
 
 
 def field_loss(
-    field: "RadianceField", parameters: Tensor, rays: Tensor, settings: "Settings"
+    field: "RadianceField",
+    parameters: Tensor,
+    rays: Tensor,
+    settings: "Settings",
+    gains: Tensor | None = None,
+    step: int | None = None,
 ) -> Tensor:
     """The mean loss over those rows of `Trainer.rays` that were kept, once the distortion
-    loss has its full weight."""
+    loss has its full weight.
+
+    Args:
+        gains: [photos, 3]: the photos' exposures.
+        step: the steps taken before this one. With it, the gradient includes the clearing term's.
+    """
     rays = rays[rays[:, 13] == 1].to(parameters)
     origins, directions, backgrounds, targets = rays[:, :12].split(3, 1)
     samples, *where = _march(field, origins, directions, rays[:, 12])
@@ -65,19 +75,35 @@ def field_loss(
     density, colour = field_values(field, parameters, *where)
     reach = settings.damping_distance * field.space.camera_distance
     damping = (samples.t_middle / reach).clamp_max(1).square()
+    clearing = 0 if step is None else _clearing(field, settings, step, samples, density)
     density = torch.lerp(density.detach(), density, damping)
     colour = torch.lerp(colour.detach(), colour, damping[:, None])
     blend = composite(samples, density, colour)
-    pixels = blend.values + (1 - blend.opacity[:, None]) * backgrounds
+    clipped = targets > 0.99
+    gain = torch.ones_like(targets) if gains is None else gains[rays[:, 14].long()]
+    gain = torch.where(clipped, gain.detach().clamp_min(1), gain)
+    pixels = blend.values * gain + (1 - blend.opacity[:, None]) * backgrounds
+    pixels = torch.where(clipped & (pixels > 1), targets, pixels)
 
     # Distortion is measured in steps, each counted as one of the base length.
-    step, cone, t = field.shape.step, field.shape.cone, samples.t_start
+    length, cone, t = field.shape.step, field.shape.cone, samples.t_start
     if cone > 0:
-        knee = step / cone
-        t = torch.where(t < knee, t, knee + step * (t / knee).log() / math.log1p(cone))
-    distortion = distortion_loss(replace(samples, t_start=t, t_end=t + step), blend.weights)
+        knee = length / cone
+        t = torch.where(t < knee, t, knee + length * (t / knee).log() / math.log1p(cone))
+    distortion = distortion_loss(replace(samples, t_start=t, t_end=t + length), blend.weights)
     losses = photo_loss(pixels, targets, settings.huber_delta)
-    return (losses + settings.distortion_weight * distortion).mean()
+    return (losses + settings.distortion_weight * distortion).mean() + clearing / len(rays)
+
+
+def _clearing(
+    field: "RadianceField", settings: "Settings", step: int, samples: Samples, density: Tensor
+) -> Tensor | float:
+    """Zero, with the gradient of the clearing term."""
+    if field.space.levels == 1 or step >= settings.clearing_steps:
+        return 0.0
+    nearness = (1 - samples.t_middle / field.space.camera_distance).clamp_min(0)
+    cost = (nearness.square() * (density * (samples.t_end - samples.t_start)).log1p()).sum()
+    return settings.clearing_weight * (1 - step / settings.clearing_steps) * (cost - cost.detach())
 
 
 def render_field(

@@ -1,0 +1,77 @@
+"""Photos whose exposure and white balance differ."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from raygrid import nerf
+from raygrid.nerf.checkpoint import FILE_NAME
+from raygrid.nerf.exposure import Exposures, are_sound
+from raygrid.nerf.ranks import Ranks
+
+
+@pytest.fixture(scope="module")
+def uneven(small_capture, tmp_path_factory):
+    """The capture with its training photos tinted, and their log gains."""
+    folder = shutil.copytree(small_capture, tmp_path_factory.mktemp("uneven") / "capture")
+    frames = nerf.load_capture(folder).train
+    logs = np.random.default_rng(0).normal(0, 0.15, (len(frames), 3))
+    logs -= logs.mean(0)
+    for frame, log in zip(frames, logs, strict=True):
+        pixels = np.asarray(Image.open(frame.path)) * np.exp([*log, 0])
+        Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8)).save(frame.path)
+    return folder, torch.from_numpy(logs)
+
+
+def train(capture, out, device, steps, **settings):
+    chosen = nerf.Settings(sample_budget=8192, **settings)
+    score = nerf.train(capture, out, steps=steps, device=device, settings=chosen).metrics["psnr"]
+    return score, nerf.load_checkpoint(out, with_state=True).state["exposures"][:, :3].log()
+
+
+@pytest.mark.slow
+def test_gains_are_found_and_new_views_gain_by_it(uneven, device, tmp_path):
+    capture, true_logs = uneven
+    fitted, logs = train(capture, tmp_path / "fitted", device, 600)
+    plain, unfitted = train(capture, tmp_path / "plain", device, 600, exposure_rate=0)
+    # With so few views, colour that depends on the direction takes a part of each tint.
+    assert (logs - true_logs).std() < 0.5 * true_logs.std()
+    assert not unfitted.any()
+    assert fitted > plain + 0.5
+
+
+@pytest.mark.slow
+def test_equal_photos_keep_equal_gains(small_capture, device, tmp_path):
+    assert train(small_capture, tmp_path, device, 600)[1].std() < 0.02
+
+
+def test_a_photo_that_nothing_explains_keeps_a_sound_gain():
+    cpu = torch.device("cpu")
+    exposures = Exposures(3, range(3), cpu, Ranks(cpu))
+    for _ in range(300):
+        exposures.own[0, 3:6] = -1e30
+        exposures.refit(torch.tensor(1.0))
+    assert are_sound(exposures.table)
+    assert exposures.table[0, 0] > 1 > exposures.table[1, 0]
+
+
+@pytest.mark.parametrize(("word", "value"), [(0, 0.0), (1, 1e30), (4, math.nan), (7, -1.0)])
+def test_damaged_exposures_are_refused_but_the_field_still_opens(
+    small_capture, tmp_path, word, value
+):
+    train(small_capture, tmp_path, "cpu", 2)
+    path = tmp_path / FILE_NAME
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["training.exposures"][3, word] = value
+    save_file(tensors, path, metadata)
+    with pytest.raises(nerf.CheckpointError, match="its exposures have an impossible number"):
+        nerf.load_checkpoint(path, with_state=True)
+    assert nerf.load_field(path, "cpu").parameters.equal(tensors["parameters"])
