@@ -221,7 +221,7 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
 
 def test_a_resumed_cpu_run_equals_an_unbroken_one(small_capture):
     _, photos = load_photos(small_capture)
-    settings = replace(SETTINGS, hold=1.0, warmup_steps=2)
+    settings = replace(SETTINGS, hold=1.0)
     unbroken, first = (nerf.Trainer(photos, "cpu", settings) for _ in range(2))
     unbroken.train(steps=40)
     first.train(steps=21)
@@ -252,7 +252,7 @@ def test_bad_settings_are_named(name, value):
 
 
 @pytest.mark.parametrize("alpha", [True, False])
-@pytest.mark.parametrize(("steps", "warmup"), [(10**6, 96), (768, 10**6)])
+@pytest.mark.parametrize(("steps", "warmup"), [(10**6, 96), (900, 10**6)])
 def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
     small_capture, device, alpha, steps, warmup
 ):
@@ -267,3 +267,10 @@ def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
             break
     assert seen[32] == (pytest.approx(1 / 4, abs=0.09), alpha)
     assert seen[112] == (pytest.approx(1), True)
+
+
+def test_short_budgets_shorten_the_warm_up():
+    warmth_at = nerf.Settings().warmth_at
+    assert warmth_at(16, 0.001, None) == 1 / 16
+    assert warmth_at(16, 1 / 16, None) == 1 / 2
+    assert warmth_at(16, 0, 200) == 1

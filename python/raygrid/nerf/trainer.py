@@ -241,7 +241,7 @@ class Trainer:
             while (spent := budget.spent(self.seconds + lead, self.steps)) < 1:
                 left = (budget.steps or 2**31) - self.steps
                 count = min(ROUND_STEPS - self.steps % ROUND_STEPS, left) if on_gpu else 1
-                warmth = self.settings.warmth_at(self.steps + count, spent)
+                warmth = self.settings.warmth_at(self.steps + count, spent, budget.steps)
                 self.control[:1].fill_(warmth * self.settings.learning_rate_at(spent))
                 # Without alpha, density says little at first of where the surfaces are. One that
                 # is emptied then seldom returns, and floaters take its place.
