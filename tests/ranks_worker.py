@@ -16,6 +16,7 @@ import raygrid
 from raygrid import nerf
 from raygrid.cli import app
 from raygrid.nerf import photos as photos_module
+from raygrid.nerf.exposure import Exposures
 from raygrid.nerf.ranks import join_ranks
 
 SETTINGS = nerf.Settings(sample_budget=4096)
@@ -95,6 +96,11 @@ def steps(ranks, capture):
     settings = replace(MIXED_SETTINGS, seed=3, distortion_steps=1)
     trainer = nerf.Trainer(photos, ranks.device, settings, ranks=ranks)
     found = {"space": trainer.field.space, "settings": settings}
+    exposures = Exposures(5, ranks.share(range(5)), ranks.device, ranks)
+    for row, photo in zip(exposures.own, ranks.share(range(5)), strict=True):
+        row[3:6], row[6:] = 2 - photo, 9
+    exposures.refit(torch.ones((), device=ranks.device))
+    found["refitted"] = exposures.table[:, 0].cpu(), exposures.own[:, 0].cpu()
     trainer.train(steps=40)
 
     trainer.compute_gradients()

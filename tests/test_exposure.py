@@ -51,14 +51,31 @@ def test_equal_photos_keep_equal_gains(small_capture, device, tmp_path):
     assert train(small_capture, tmp_path, device, 600)[1].std() < 0.02
 
 
-def test_a_photo_that_nothing_explains_keeps_a_sound_gain():
+def test_a_photo_that_nothing_explains_leaves_the_others_alone():
     cpu = torch.device("cpu")
-    exposures = Exposures(3, range(3), cpu, Ranks(cpu))
+    exposures = Exposures(21, range(21), cpu, Ranks(cpu))
     for _ in range(300):
         exposures.own[0, 3:6] = -1e30
         exposures.refit(torch.tensor(1.0))
     assert are_sound(exposures.table)
-    assert exposures.table[0, 0] > 1 > exposures.table[1, 0]
+    assert exposures.table[0, 0] > 2
+    assert exposures.table[1:, :3].log().abs().max() < 0.02
+
+
+@pytest.mark.parametrize("rates", [(1e-6, 1e-4), (1e-45, 0)])
+def test_gains_stay_put_under_a_tiny_learning_rate(small_capture, tmp_path, rates):
+    chosen = {"learning_rate": rates[0], "final_learning_rate": rates[1]}
+    assert train(small_capture, tmp_path, "cpu", 64, **chosen)[1].abs().max() < 0.5
+
+
+def test_a_rate_of_zero_drops_the_gains_of_a_resumed_run(small_capture):
+    photos = nerf.PhotoSet(nerf.load_capture(small_capture).train)
+    first = nerf.Trainer(photos, "cpu")
+    first.exposures.table[0, 0] = 1.5
+    for rate, gain in ((0.5, 1.5), (0, 1)):
+        second = nerf.Trainer(photos, "cpu", nerf.Settings(exposure_rate=rate), first.field)
+        second.restore(first.state, 0.0)
+        assert second.exposures.table[0, 0] == gain
 
 
 @pytest.mark.parametrize(("word", "value"), [(0, 0.0), (1, 1e30), (4, math.nan), (7, -1.0)])

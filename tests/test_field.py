@@ -219,6 +219,18 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
     assert_near(trainer.field.parameters, expected)
 
 
+@pytest.mark.parametrize(("ample", "factor"), [(0.5, 1), (3, 3)])
+def test_the_table_decays_more_as_pixels_grow_scarce(small_capture, monkeypatch, ample, factor):
+    photos = load_photos(small_capture)[1]
+    monkeypatch.setattr("raygrid.nerf.trainer._AMPLE_PIXELS", ample * len(photos.pixels))
+    trainer = nerf.Trainer(photos, "cpu", SETTINGS)
+    trainer.field.parameters.fill_(1)
+    trainer.control[0] = 1
+    trainer.decay_parameters()
+    weight, feature = trainer.field.parameters[[0, -1]].log().tolist()
+    assert feature / weight == pytest.approx(factor, rel=1e-3)
+
+
 def test_a_resumed_cpu_run_equals_an_unbroken_one(small_capture):
     _, photos = load_photos(small_capture)
     settings = replace(SETTINGS, hold=1.0)

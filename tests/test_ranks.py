@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -80,10 +81,15 @@ def test_the_gradient_is_the_mean_over_all_photos(job):
         gains = exact(first["gains"][rank :: job.count])
         loss = reference.field_loss(field, parameters, own, first["settings"], gains, step=40)
         (weight * loss).backward()
-    assert (first["gains"] != 1).all(), "some photo's exposure was never fitted"
     for gradient in job.each("steps", "gradient"):
         assert_near(gradient, parameters.grad, 2e-3 if job.device == "cpu" else 5e-2)
     assert len({float(own[0, 12]) for own in rays}) == job.count, "ranks drew the same rays"
+
+
+def test_exposures_are_fitted_from_every_ranks_rays(job):
+    for rank, (table, own) in enumerate(job.each("steps", "refitted")):
+        assert table.log().tolist() == pytest.approx([-0.2, -0.1, 0, 0.1, 0.2], abs=0.01)
+        assert own.equal(table[rank :: job.count])
 
 
 @pytest.mark.parametrize("moment", ["before_overflow", "after_overflow", "timed"])
@@ -108,8 +114,11 @@ def test_an_overflow_on_one_rank_is_skipped_on_all(job):
 
 
 def test_quality_matches_one_process_at_the_same_total_batch(job, small_capture, tmp_path):
-    options = {"steps": worker.STEPS, "settings": worker.SETTINGS, "device": job.device}
-    alone = nerf.train(small_capture, tmp_path, **options).metrics
+    options = {"steps": worker.STEPS, "device": job.device, "overwrite": True}
+    # Ranks draw other rays, as another seed would, and seeds span a decibel here.
+    seeds = (replace(worker.SETTINGS, seed=seed) for seed in range(3))
+    runs = [nerf.train(small_capture, tmp_path, settings=s, **options).metrics for s in seeds]
+    alone = sorted(runs, key=lambda metrics: metrics["psnr"])[1]
     stored = json.loads((job.folder / "run/metrics.json").read_text())
     assert job.each("run", "metrics") == [stored] * job.count
     assert (stored["ranks"], stored["steps"], alone["ranks"]) == (job.count, worker.STEPS, 1)

@@ -14,6 +14,8 @@ EXPOSURE_WORDS = 9
 # draw each log gain to zero, in proportion and by a fixed amount, so that equal photos stay equal.
 _SHRINKAGE, _DEAD_ZONE = 0.02, 0.004
 _LONGEST_STEP, _LARGEST_LOG_GAIN = 0.5, 2.0
+# The field takes the photos' mean exposure. A black photo counts in that mean as this far off.
+_USUAL_LOG_GAIN = 0.3
 
 
 def are_sound(table: Tensor) -> bool:
@@ -52,7 +54,7 @@ class Exposures:
         logs.addcmul_(step.add_(logs, alpha=_SHRINKAGE), rate, value=-1)
         zone = rate * _DEAD_ZONE
         logs -= logs.clamp(-zone, zone)
-        logs -= logs.mean(0)
+        logs -= logs.clamp(-_USUAL_LOG_GAIN, _USUAL_LOG_GAIN).mean(0)
         torch.exp(logs.clamp_(-_LARGEST_LOG_GAIN, _LARGEST_LOG_GAIN), out=gains)
         sums.zero_()
         self.share_out()

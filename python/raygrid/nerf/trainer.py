@@ -25,6 +25,7 @@ from raygrid.occupancy import OccupancyGrid
 ROUND_STEPS = 16
 """The occupancy grid is refreshed after this many steps, and a CUDA graph holds that much."""
 _FULL_REFRESH_STEPS = 256
+_FEWEST_GPU_STEPS = 1024
 _EMPTY_PERIOD = 8
 _RAY_WORDS = 16
 _AMPLE_PIXELS, _MOST_SCARCITY = 2**25, 16
@@ -153,9 +154,11 @@ class Trainer:
 
     def restore(self, state: Mapping[str, Tensor], seconds: float) -> None:
         """Takes up an earlier trainer's `state`, on any device, and its time spent."""
+        # Exposures may be absent or of other photos, and are soon fitted afresh.
+        stored = state.get("exposures") if self.settings.exposure_rate > 0 else None
+        exposures_suit = stored is not None and stored.shape == self.exposures.table.shape
         for name, tensor in self.state.items():
-            # Exposures may be absent or of other photos, and are soon fitted afresh.
-            if name != "exposures" or (name in state and state[name].shape == tensor.shape):
+            if name != "exposures" or exposures_suit:
                 tensor.copy_(state[name])
         self.exposures.share_out()
         self.steps, self.seconds = self.figures().step, seconds
@@ -210,7 +213,8 @@ class Trainer:
     def refit_exposures(self) -> None:
         """From the rays since the last call. They settle as the learning rate falls."""
         s = self.settings
-        self.exposures.refit(self.control[0] * (s.exposure_rate / s.learning_rate))
+        highest = max(s.learning_rate, s.final_learning_rate, 1e-30)
+        self.exposures.refit(self.control[0] * (s.exposure_rate / highest))
 
     def refresh_occupancy(self) -> None:
         s = self.settings
@@ -241,7 +245,9 @@ class Trainer:
             while (spent := budget.spent(self.seconds + lead, self.steps)) < 1:
                 left = (budget.steps or 2**31) - self.steps
                 count = min(ROUND_STEPS - self.steps % ROUND_STEPS, left) if on_gpu else 1
-                warmth = self.settings.warmth_at(self.steps + count, spent, budget.steps)
+                # The time that a GPU takes to load its kernels must not use up the warm-up.
+                progress = min(spent, self.steps / _FEWEST_GPU_STEPS) if on_gpu else spent
+                warmth = self.settings.warmth_at(self.steps + count, progress, budget.steps)
                 self.control[:1].fill_(warmth * self.settings.learning_rate_at(spent))
                 # Without alpha, density says little at first of where the surfaces are. One that
                 # is emptied then seldom returns, and floaters take its place.
