@@ -281,8 +281,15 @@ def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
     assert seen[112] == (pytest.approx(1), True)
 
 
-def test_short_budgets_shorten_the_warm_up():
-    warmth_at = nerf.Settings().warmth_at
-    assert warmth_at(16, 0.001, None) == 1 / 16
-    assert warmth_at(16, 1 / 16, None) == 1 / 2
-    assert warmth_at(16, 0, 200) == 1
+@pytest.mark.parametrize(
+    ("all_steps", "spent", "on_gpu", "share"),
+    [
+        (None, 0.001, False, 1 / 16),
+        (None, 1 / 16, False, 1 / 2),
+        (None, 0.3, True, 1 / 8),
+        (200, 0, True, 1),
+    ],
+)
+def test_short_budgets_shorten_the_warm_up(all_steps, spent, on_gpu, share):
+    budget = nerf.trainer.Budget(1.0, all_steps)
+    assert nerf.trainer._warm_up_share(nerf.Settings(), budget, 16, spent, on_gpu) == share

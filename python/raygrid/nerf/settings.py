@@ -72,7 +72,7 @@ class Settings:
     Without it, a long run's parameters drift and held-out views stop improving. The grid's
     table takes more if the photos have under 2^25 pixels in all, in proportion, up to 16 times."""
     warmup_steps: int = 256
-    """The learning rate rises over this many steps, and over an eighth of the budget at most.
+    """The learning rate rises over this many steps, or sooner on a short budget.
     In an unbounded scene, no cell is emptied in the first half of them."""
     clearing_weight: float = 1.5e-3
     """In an unbounded scene, the cost at first of density within the typical camera distance of a
@@ -104,12 +104,6 @@ class Settings:
     def learning_rate_at(self, progress: float) -> float:
         fall = min(max(progress - self.hold, 0) / max(1 - self.hold, 1e-9), 1)
         return self.learning_rate + fall * (self.final_learning_rate - self.learning_rate)
-
-    def warmth_at(self, steps: int, progress: float, all_steps: int | None) -> float:
-        """How far the warm-up has come, from 0 to 1."""
-        # A run of a few hundred steps has none to spare.
-        length = min(self.warmup_steps, (all_steps or math.inf) ** 2 / 8192)
-        return min(max(steps / max(length, 1), 8 * progress), 1)
 
     def field_shape(
         self, space: SceneSpace, cameras: Sequence[Camera], device: torch.device

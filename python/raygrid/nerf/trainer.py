@@ -25,7 +25,6 @@ from raygrid.occupancy import OccupancyGrid
 ROUND_STEPS = 16
 """The occupancy grid is refreshed after this many steps, and a CUDA graph holds that much."""
 _FULL_REFRESH_STEPS = 256
-_FEWEST_GPU_STEPS = 1024
 _EMPTY_PERIOD = 8
 _RAY_WORDS = 16
 _AMPLE_PIXELS, _MOST_SCARCITY = 2**25, 16
@@ -73,6 +72,17 @@ class Budget:
 
     def spent(self, seconds: float, steps: int) -> float:
         return max(seconds / (self.seconds or math.inf), steps / (self.steps or math.inf))
+
+
+def _warm_up_share(
+    settings: Settings, budget: Budget, steps: int, spent: float, on_gpu: bool
+) -> float:
+    """How far the warm-up has come after `steps`, from 0 to 1."""
+    # A run of a few hundred steps has none to spare.
+    length = min(settings.warmup_steps, (budget.steps or math.inf) ** 2 / 8192)
+    # A GPU's first rounds also load its kernels, so there the clock leaves it at least 128 steps.
+    by_budget = min(8 * spent, steps / 128) if on_gpu else 8 * spent
+    return min(max(steps / max(length, 1), by_budget), 1)
 
 
 class Trainer:
@@ -245,11 +255,9 @@ class Trainer:
             while (spent := budget.spent(self.seconds + lead, self.steps)) < 1:
                 left = (budget.steps or 2**31) - self.steps
                 count = min(ROUND_STEPS - self.steps % ROUND_STEPS, left) if on_gpu else 1
-                # The time that a GPU takes to load its kernels must not use up the warm-up.
-                progress = min(spent, self.steps / _FEWEST_GPU_STEPS) if on_gpu else spent
-                warmth = self.settings.warmth_at(self.steps + count, progress, budget.steps)
+                warmth = _warm_up_share(self.settings, budget, self.steps + count, spent, on_gpu)
                 self.control[:1].fill_(warmth * self.settings.learning_rate_at(spent))
-                # Without alpha, density says little at first of where the surfaces are. One that
+                # At first, density says little of where an unbounded scene's surfaces are. One that
                 # is emptied then seldom returns, and floaters take its place.
                 self._advance(count, refresh=warmth >= 0.5 or self.field.space.levels == 1)
                 figures = rounds.follow(self.state["figures"]) if rounds else self.figures()
