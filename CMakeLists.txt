@@ -42,7 +42,7 @@ if(RAYGRID_WITH_CUDA)
     src/march/torch_ngp_composite.cpp src/march/torch_ngp_march.cpp src/common/sort.cpp
     src/mesh/build.cpp src/mesh/instances.cpp src/mesh/measure.cpp src/mesh/paths.cpp
     src/mesh/query_order.cpp src/attention/rotary.cpp src/attention/window_index.cpp
-    src/attention/local_term.cpp
+    src/attention/local_term.cpp src/field/upkeep.cpp
     PROPERTIES LANGUAGE CUDA)
   list(JOIN host_flags "," joined_flags)
   target_compile_options(raygrid_core PRIVATE

@@ -99,7 +99,7 @@ def steps(ranks, capture):
     exposures = Exposures(5, ranks.share(range(5)), ranks.device, ranks)
     for row, photo in zip(exposures.own, ranks.share(range(5)), strict=True):
         row[3:6], row[6:] = 2 - photo, 9
-    exposures.refit(torch.ones((), device=ranks.device))
+    exposures.refit(torch.ones(1, device=ranks.device), 1.0)
     found["refitted"] = exposures.table[:, 0].cpu(), exposures.own[:, 0].cpu()
     trainer.train(steps=40)
 

@@ -76,6 +76,8 @@ def native_calls(device, small_capture):
             cases["Scene-paths"].run()
             cases["Scene-reflections"].run()
         trainer.train(steps=1)
+        trainer.decay_parameters()
+        trainer.refit_exposures()
         trainer.refresh_occupancy()
         trainer.field.render(photos.cameras[0].resized(5, 3))
     # The scenes live as long as this frame does.

@@ -47,6 +47,27 @@ def test_gains_are_found_and_new_views_gain_by_it(uneven, device, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_nearly_linear_loss_finds_the_gains_too(uneven, device, tmp_path):
+    capture, true_logs = uneven
+    logs = train(capture, tmp_path, device, 600, huber_delta=0.01)[1]
+    assert (logs - true_logs).std() < 0.75 * true_logs.std()
+
+
+@pytest.mark.parametrize("count", [1, 2, 33, 1500])
+def test_a_refit_is_a_damped_step_about_the_mean(device, count):
+    exposures = Exposures(count, range(count), torch.device(device), Ranks(torch.device(device)))
+    logs, slopes = torch.randn(2, count, 3, dtype=torch.float64)
+    curvatures = 4 * torch.rand_like(slopes)
+    exposures.table.copy_(torch.cat([logs.exp(), slopes, curvatures], 1))
+    exposures.refit(torch.full((1,), 0.02, device=device), 20.0)
+    logs -= 0.4 * ((slopes / (curvatures + 1)).clamp(-0.5, 0.5) + 0.02 * logs)
+    logs = torch.nn.functional.softshrink(logs, 0.4 * 0.004)
+    expected = (logs - logs.clamp(-0.3, 0.3).mean(0)).clamp(-2, 2)
+    torch.testing.assert_close(exposures.table[:, :3].log().cpu(), expected.float())
+    assert not exposures.table[:, 3:].any()
+
+
+@pytest.mark.slow
 def test_equal_photos_keep_equal_gains(small_capture, device, tmp_path):
     assert train(small_capture, tmp_path, device, 600)[1].std() < 0.02
 
@@ -56,7 +77,7 @@ def test_a_photo_that_nothing_explains_leaves_the_others_alone():
     exposures = Exposures(21, range(21), cpu, Ranks(cpu))
     for _ in range(300):
         exposures.own[0, 3:6] = -1e30
-        exposures.refit(torch.tensor(1.0))
+        exposures.refit(torch.ones(1), 1.0)
     assert are_sound(exposures.table)
     assert exposures.table[0, 0] > 2
     assert exposures.table[1:, :3].log().abs().max() < 0.02

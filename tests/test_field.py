@@ -217,6 +217,8 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
     trainer.control[0] = 0.1
     trainer.decay_parameters()
     assert_near(trainer.field.parameters, expected)
+    if device == "cuda":
+        assert trainer.field.half_parameters.equal(trainer.field.parameters.half())
 
 
 @pytest.mark.parametrize(("ample", "factor"), [(0.5, 1), (3, 3)])

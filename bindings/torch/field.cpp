@@ -75,6 +75,30 @@ const Operator<gradients> kGradients(
     "int distortion_steps, float damping_distance, Tensor(e!) exposures, float clearing_weight, "
     "float clearing_distance, int clearing_steps) -> ()");
 
+const float* read_learning_rate(Call& call) {
+  return call.input("learning_rate", {kFloat}, {1}).data<float>();
+}
+
+void decay(Call& call) {
+  const View parameters = call.mutated("parameters", {kFloat}, {kAny});
+  const int64_t count = parameters.size(0);
+  field_decay(call, read_learning_rate(call),
+              {call.float32("weight_rate"), call.float32("table_rate")}, count,
+              parameters.data<float>(),
+              call.mutated("half_parameters", {ScalarType::Half}, {count}).data<void>());
+}
+const Operator<decay> kDecay(
+    "field_decay(Tensor(a!) parameters, Tensor(b!)? half_parameters, Tensor learning_rate, "
+    "float weight_rate, float table_rate) -> ()");
+
+void refit(Call& call) {
+  const View exposures = call.mutated("exposures", {kFloat}, {kAny, kWords<PhotoExposure>});
+  field_refit_exposures(call, read_learning_rate(call), call.float32("scale"), exposures.size(0),
+                        exposures.data<PhotoExposure>());
+}
+const Operator<refit> kRefit(
+    "field_refit_exposures(Tensor(a!) exposures, Tensor learning_rate, float scale) -> ()");
+
 void refresh(Call& call) {
   FieldModel model = read_field(call);
   model.bricks = call.mutated("bricks", {ScalarType::Long}, {kAny}).data<uint64_t>();

@@ -28,8 +28,8 @@ void validate(const FieldModel& model, int64_t parameter_count);
 // A pixel of four channels with these bytes, red lowest, is masked: its ray is left out.
 constexpr uint32_t kMaskedPixel = 0x01FF00FF;
 
-// A photo shows the field's colours times its `gain`. Steps add to the two sums, from which the
-// caller can refit it: Gauss-Newton would change log(gain) by -slope / curvature.
+// A photo shows the field's colours times its `gain`. Steps add to the two sums, from which it is
+// refitted: Gauss-Newton would change log(gain) by -slope / curvature.
 struct PhotoExposure {
   float gain[3];
   float slope[3];
@@ -99,6 +99,21 @@ struct TrainingRay {
 void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
                      const TrainingSettings& settings, TrainingState* state, AdamControl* control,
                      TrainingRay* rays, float* gradients);
+
+struct DecayRates {
+  float weights = 0;
+  float table = 0;
+};
+
+// Multiplies each of a field's `count` parameters by exp(-learning_rate * its rate), and rewrites
+// their float16 copy, if there is one. Here and below, `learning_rate` lies on the device.
+void field_decay(Context& context, const float* learning_rate, DecayRates rates, int64_t count,
+                 float* parameters, void* half_parameters);
+
+// Moves each log gain by learning_rate * scale of a damped Gauss-Newton step, centres them on zero,
+// and empties the sums. Equal input gives equal bits.
+void field_refit_exposures(Context& context, const float* learning_rate, float scale, int64_t count,
+                           PhotoExposure* exposures);
 
 struct RefreshSettings {
   uint64_t seed = 0;

@@ -131,15 +131,20 @@ struct Training {
     return is_clipped(ray.target[channel]) ? greater(gain, 1.0F) : gain;
   }
 
-  // The mean over channels of the squared error, which turns linear beyond huber_delta.
-  [[nodiscard]] RAYGRID_HD RayLoss loss_of(const TrainingRay& ray, const RaySums& sums) const {
-    const Vec3 gain{gain_of(ray, 0), gain_of(ray, 1), gain_of(ray, 2)};
+  [[nodiscard]] RAYGRID_HD static Vec3 error_of(const TrainingRay& ray, const RaySums& sums,
+                                                Vec3 gain) {
     const Vec3 pixel = sums.colour * gain + load_vector(ray.background) * (1 - sums.moments.weight);
     const auto miss = [](float shown, float target) {
       return is_clipped(target) && shown > 1 ? 0 : shown - target;
     };
-    const Vec3 error{miss(pixel.x, ray.target[0]), miss(pixel.y, ray.target[1]),
-                     miss(pixel.z, ray.target[2])};
+    return {miss(pixel.x, ray.target[0]), miss(pixel.y, ray.target[1]),
+            miss(pixel.z, ray.target[2])};
+  }
+
+  // The mean over channels of the squared error, which turns linear beyond huber_delta.
+  [[nodiscard]] RAYGRID_HD RayLoss loss_of(const TrainingRay& ray, const RaySums& sums) const {
+    const Vec3 gain{gain_of(ray, 0), gain_of(ray, 1), gain_of(ray, 2)};
+    const Vec3 error = error_of(ray, sums, gain);
     const float delta = settings.huber_delta;
     const Vec3 limited{clamp(error.x, -delta, delta), clamp(error.y, -delta, delta),
                        clamp(error.z, -delta, delta)};
@@ -208,15 +213,22 @@ struct Training {
     if (photos.exposures == nullptr || record.scale == 0) return;
     const TrainingRay& ray = rays[id];
     PhotoExposure& exposure = photos.exposures[static_cast<int>(ray.photo)];
-    const Vec3 shown = record.total.colour * load_vector(exposure.gain);
+    const Vec3 gain = load_vector(exposure.gain);
+    const Vec3 shown = record.total.colour * gain;
+    float error[3];
     float slope[3];
     float curvature[3];
+    store_vector(error, error_of(ray, record.total, gain));
     store_vector(slope, record.colour_pull * record.total.colour);
     store_vector(curvature, shown * shown * (2.0F / 3));
     for (int channel = 0; channel < 3; ++channel) {
       if (is_clipped(ray.target[channel])) continue;
       add(exposure.slope + channel, slope[channel]);
-      add(exposure.curvature + channel, curvature[channel]);
+      // Where the loss is linear its slope is cut down, and the step would be too short without
+      // the same cut here.
+      const float cut =
+          settings.huber_delta / greater(std::abs(error[channel]), settings.huber_delta);
+      add(exposure.curvature + channel, curvature[channel] * cut);
     }
   }
 

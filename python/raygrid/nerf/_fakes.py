@@ -6,7 +6,7 @@ from torch import Tensor
 
 from raygrid._native import fake, ops
 
-for _name in ("field_gradients", "field_refresh_occupancy"):
+for _name in ("field_gradients", "field_decay", "field_refit_exposures", "field_refresh_occupancy"):
     fake(_name)(lambda *_: None)
 
 

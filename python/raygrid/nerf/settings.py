@@ -80,8 +80,7 @@ class Settings:
     clearing_steps: int = 320
     """That cost falls to nothing over this many steps."""
     exposure_rate: float = 0.5
-    """How fast each photo's exposure and white balance are fitted. Zero takes them as equal.
-    A `huber_delta` below the photos' differences slows this, or stops it."""
+    """How fast each photo's exposure and white balance are fitted. Zero takes them as equal."""
 
     def __post_init__(self) -> None:
         positive = "cells_per_pixel", "pixels_per_step", "cone", "learning_rate", "huber_delta"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from raygrid._native import ops
 from raygrid.nerf.exposure import Exposures
-from raygrid.nerf.field import WEIGHT_COUNT, RadianceField
+from raygrid.nerf.field import RadianceField
 from raygrid.nerf.photos import PhotoSet
 from raygrid.nerf.ranks import Ranks
 from raygrid.nerf.replicas import GradientExchange, PooledPhotos
@@ -213,18 +213,15 @@ class Trainer:
     def decay_parameters(self) -> None:
         """A round's weight decay at once: each step touches only some of the table's rows."""
         share = min(self.sample_budget * self.ranks.count / 2**18, 1)
-        rate = -ROUND_STEPS * share * self.settings.weight_decay
-        kept = (self.control[0] * rate).exp()
-        self.field.parameters[:WEIGHT_COUNT].mul_(kept)
-        self.field.parameters[WEIGHT_COUNT:].mul_(kept**self._scarcity)
-        if self.field.half_parameters is not None:
-            self.field.half_parameters.copy_(self.field.parameters)
+        rate = ROUND_STEPS * share * self.settings.weight_decay
+        arrays = self.field.parameters, self.field.half_parameters
+        ops.field_decay(*arrays, self.control[:1], rate, rate * self._scarcity)
 
     def refit_exposures(self) -> None:
         """From the rays since the last call. They settle as the learning rate falls."""
         s = self.settings
         highest = max(s.learning_rate, s.final_learning_rate, 1e-30)
-        self.exposures.refit(self.control[0] * (s.exposure_rate / highest))
+        self.exposures.refit(self.control[:1], s.exposure_rate / highest)
 
     def refresh_occupancy(self) -> None:
         s = self.settings
