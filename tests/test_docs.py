@@ -109,3 +109,10 @@ def test_the_command_line_does_not_import_the_compiler():
     """Importing it would add seconds to every command."""
     program = "import sys, raygrid.cli; assert 'torch._dynamo' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_training_from_python_does_not_import_the_terminal_display():
+    """Importing it would put off the first step by about a tenth of a second."""
+    program = "import sys, raygrid.nerf; assert 'rich' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -8,19 +8,19 @@ from raygrid.nerf.formats.colmap import add_shots, mask_folders
 from raygrid.nerf.formats.colmap_files import ModelFiles, read_model
 from raygrid.nerf.formats.listing import Listing
 from raygrid.nerf.formats.lookup import Finder, list_files
-from raygrid.nerf.sfm.video import VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
     from raygrid.nerf.sfm.store import Solution
 
 _MIN_PHOTOS = 3
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".mpg", ".wmv")
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
     from raygrid.nerf.sfm import store  # noqa: PLC0415  Slow to import.
 
     if not path.is_dir():
-        is_video = path.suffix.lower() in VIDEO_SUFFIXES
+        is_video = path.suffix.lower() in _VIDEO_SUFFIXES
         return _list("video", store.solve_video_once(path)) if is_video else None
     subfolders = *finder.versions(path, "images"), *finder.versions(path, "input")
     found = []
@@ -32,7 +32,7 @@ def read(path: Path, finder: Finder) -> Listing | None:
             masks = {name: finder.find_mask(folders, name) for name in names}
             return _list("photos", store.solve_photos_once(path, folder, masks))
         found += photos
-    videos = list_files(path, VIDEO_SUFFIXES)
+    videos = list_files(path, _VIDEO_SUFFIXES)
     if len(videos) > 1:
         raise CaptureError(f"{path}: has {len(videos)} videos; name one, such as {videos[0]}")
     if found and not videos:

@@ -16,7 +16,6 @@ from raygrid._extras import import_extra
 from raygrid.nerf.errors import CaptureError, CaptureWarning
 from raygrid.nerf.sfm.stages import stage
 
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".mpg", ".wmv")
 _PHOTOS_A_SECOND = 3
 _FEWEST_PHOTOS, _MOST_PHOTOS = 40, 300
 _CANDIDATES = 5
