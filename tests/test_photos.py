@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from raygrid import nerf
 from raygrid._extras import MissingExtraError
 from raygrid.nerf.photos import MASKED_PIXEL, read_mask, read_photo
+from raygrid.nerf.pictures import decode
 from raygrid.nerf.scoring import score_field
 from raygrid.nerf.space import fit_space
 
@@ -138,6 +139,16 @@ def test_a_senseless_tag_is_as_none(tmp_path, exif):
 def test_depths_and_colour_models(tmp_path, image, kind, pixel):
     image.save(write_capture(tmp_path, "transforms") / "images/a.png", kind)
     assert read_photo(first_frame(tmp_path)).tolist() == [[pixel] * 16] * 12
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "ppm", "tif"])
+def test_a_file_larger_than_the_decoders_block_is_read_whole(tmp_path, suffix):
+    pixels = np.random.default_rng(0).integers(256, size=(2401, 2403, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / f"a.{suffix}")
+    assert np.array_equal(decode(path, "RGB"), pixels)
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(nerf.CaptureError, match="cannot read this photo"):
+        decode(path, "RGB")
 
 
 def with_mask(folder, mask, name="a.png", **options):

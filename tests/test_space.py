@@ -48,6 +48,16 @@ def test_alpha_gives_a_tight_box(frames):
     assert below[2] < 1.1
 
 
+def test_the_callers_thread_count_is_kept(frames):
+    photos, threads = nerf.PhotoSet(frames), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert fit_space(photos).levels == 1
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_without_alpha_the_scene_is_unbounded_about_the_cameras_target(frames):
     space = fit_space(nerf.PhotoSet([replace(frame, has_alpha=False) for frame in frames]))
     assert space.levels > 1

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from raygrid._extras import import_extra
 from raygrid.nerf.errors import CaptureError
 
 MAX_PIXELS = 2**28
+_BLOCK_BYTES = 2**24
 _HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (
     ".png",
@@ -61,7 +62,7 @@ class Header:
 
 
 @contextmanager
-def open_photo(path: Path) -> Iterator[Image.Image]:
+def open_photo(path: Path) -> Iterator[ImageFile.ImageFile]:
     try:
         if _is_heif(path):
             import_extra("pillow_heif", "colmap", f"reading {path}").register_heif_opener()
@@ -82,7 +83,7 @@ def _is_heif(path: Path) -> bool:
         return path.suffix.lower() in _HEIF_SUFFIXES or file.read(11)[4:] == b"ftyphei"
 
 
-def _open_any_size(path: Path) -> Image.Image:
+def _open_any_size(path: Path) -> ImageFile.ImageFile:
     # Pillow's own limit, which is global, is below a phone's 200 megapixels.
     with _OPENING:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
@@ -110,8 +111,11 @@ def read_header(path: Path) -> Header:
 
 def decode(path: Path, mode: str, orientation: int = 1) -> Image.Image:
     """With 8 bits a channel, and turned as EXIF's `orientation` says."""
-    with open_photo(path) as image:
-        image.load()
+    with open_photo(path) as opened:
+        # Each block takes the GIL again, so with Pillow's small ones, threads wait for each other.
+        opened.decodermaxblock = _BLOCK_BYTES
+        opened.load()
+        image: Image.Image = opened
         if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
             # Pillow would clip these to 255 rather than scale them.
             image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
