@@ -64,7 +64,9 @@ def endure(arguments: argparse.Namespace, folder: Path) -> None:
             raise SystemExit(f"the loss is {figures.loss} at step {figures.step}")
         if (tenth := int(progress.fraction * 10)) not in tenths:
             tenths.add(tenth)
-            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            # Not the peak: one from loading, or from an earlier part, would hide growth.
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            host = pages * resource.getpagesize() / 1e9
             print(
                 f"{progress.seconds:.0f} s, step {figures.step}, {figures.skipped_steps} skipped: "
                 f"{torch.cuda.memory_reserved() / 1e9:.3f} GB on the GPU, {host:.3f} on the host",
