@@ -1,4 +1,6 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -48,12 +50,25 @@ def test_alpha_gives_a_tight_box(frames):
     assert below[2] < 1.1
 
 
-def test_the_callers_thread_count_is_kept(frames):
+@pytest.mark.parametrize("fails", [False, True])
+def test_carving_limits_no_thread_but_its_own_and_only_meanwhile(frames, monkeypatch, fails):
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            counts.add((torch.get_num_threads(), other.submit(torch.get_num_threads).result()))
+        if fails:
+            raise MemoryError
+        return project(*arguments)
+
     photos, threads = nerf.PhotoSet(frames), torch.get_num_threads()
+    project, counts = Camera.project, set()
+    monkeypatch.setattr(Camera, "project", watched)
     torch.set_num_threads(3)
     try:
-        assert fit_space(photos).levels == 1
-        assert torch.get_num_threads() == 3
+        before = torch.__config__.parallel_info()
+        with pytest.raises(MemoryError) if fails else nullcontext():
+            fit_space(photos)
+        assert counts == {(1, 3)}
+        assert torch.__config__.parallel_info() == before
     finally:
         torch.set_num_threads(threads)
 

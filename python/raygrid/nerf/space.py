@@ -1,8 +1,7 @@
 """Works out, from the cameras and the photos' alpha, where a scene is and how large."""
 
 import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from raygrid._threads import one_thread
 from raygrid.camera import Camera
 from raygrid.nerf.photos import Frame, PhotoSet
 from raygrid.rays import intersect_box
@@ -108,18 +108,7 @@ def _focus(positions: Floats, forwards: Floats, depths: Floats | None) -> tuple[
     return centroid + forwards.mean(0) * distance, distance
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Many small operations each wait for all of PyTorch's threads, and so for any busy core."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@_one_thread()
+@one_thread()
 def _hull_box(photos: PhotoSet, centre: Floats, distance: float) -> Floats | None:
     """A box around all that the photos show, if their transparency gives one."""
     count = min(len(photos), _HULL_CAMERAS)
