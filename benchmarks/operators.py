@@ -19,7 +19,7 @@ from torch import Tensor
 
 import raygrid
 from raygrid import nerf, reference
-from raygrid.nerf.devices import choose_device, describe_device
+from raygrid.nerf.runtime.devices import choose_device, describe_device
 
 Work = Callable[[], object]
 CUBE = [-1.0, -1, -1, 1, 1, 1]

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, normalize
 
 from raygrid import Scene
-from raygrid.camera import Camera
-from raygrid.nerf.views import look_at
+from raygrid.nerf.cameras.views import look_at
+from raygrid.rendering.camera import Camera
 
 _LAMP = (0.4, -0.3, 2.4)
 _QUADS = (0, 1, 3, 2), (4, 6, 7, 5), (0, 4, 5, 1), (2, 3, 7, 6), (0, 2, 6, 4), (1, 5, 7, 3)

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from raygrid import nerf
-from raygrid.nerf.devices import choose_device, describe_device
-from raygrid.nerf.files import save_picture
-from raygrid.nerf.scoring import psnr
+from raygrid.nerf.runs.scoring import psnr
+from raygrid.nerf.runtime.devices import choose_device, describe_device
+from raygrid.nerf.runtime.files import save_picture
 
 PHOTOS, TEST_VIEWS = 120, 12
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from raygrid import nerf
-from raygrid.nerf.run import Progress
+from raygrid.nerf.runs.training import Progress
 
 FIRST_STEP = """
 import os, sys, time, torch

@@ -19,11 +19,11 @@ import torch
 from timing import eager_ms, kernel_ms
 
 from raygrid import nerf, reference
-from raygrid.nerf.devices import choose_device, describe_device
-from raygrid.nerf.field import WHITE
-from raygrid.nerf.photos import over_background
-from raygrid.nerf.scoring import psnr
-from raygrid.nerf.trainer import ROUND_STEPS, Budget
+from raygrid.nerf.data.photos import over_background
+from raygrid.nerf.model.field import WHITE
+from raygrid.nerf.runs.scoring import psnr
+from raygrid.nerf.runtime.devices import choose_device, describe_device
+from raygrid.nerf.training.trainer import ROUND_STEPS, Budget
 
 
 class Result(NamedTuple):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from raygrid import _grid_ops
-from raygrid._native import ops, working_dtype
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import ops
 from raygrid.compat.torch_ngp.extension import (
     check_count,
     extension_function,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from raygrid import pack_bits
-from raygrid._native import ops
+from raygrid._core.native import ops
 from raygrid.compat.torch_ngp import raymarching
 from raygrid.compat.torch_ngp.extension import extension_function, fill, leading, no_such_function
 

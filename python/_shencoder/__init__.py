@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from raygrid._native import ops, working_dtype
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import ops
 from raygrid.compat.torch_ngp.extension import extension_function, fill, leading, no_such_function
 
 __getattr__ = no_such_function

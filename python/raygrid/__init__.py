@@ -9,18 +9,18 @@ from raygrid.attention import (
     window_index,
     window_layout,
 )
-from raygrid.bits import morton_decode, morton_encode, pack_bits
-from raygrid.camera import Camera, camera_rays
-from raygrid.encoding import frequency_encode, spherical_harmonics, truncated_exp
-from raygrid.hash_grid import HashGrid
+from raygrid.encoding.bits import morton_decode, morton_encode, pack_bits
+from raygrid.encoding.functions import frequency_encode, spherical_harmonics, truncated_exp
+from raygrid.encoding.hash_grid import HashGrid
 from raygrid.mesh import Scene
-from raygrid.mlp import FusedMLP
-from raygrid.occupancy import OccupancyGrid
-from raygrid.optim import FusedAdam
-from raygrid.rays import contract, intersect_box, sphere_coordinates
-from raygrid.render import RenderedRays, render_rays
-from raygrid.samples import Samples
-from raygrid.volume import Composited, composite, distortion_loss
+from raygrid.nn.mlp import FusedMLP
+from raygrid.nn.optim import FusedAdam
+from raygrid.rendering.camera import Camera, camera_rays
+from raygrid.rendering.occupancy import OccupancyGrid
+from raygrid.rendering.rays import contract, intersect_box, sphere_coordinates
+from raygrid.rendering.render import RenderedRays, render_rays
+from raygrid.rendering.samples import Samples
+from raygrid.rendering.volume import Composited, composite, distortion_loss
 
 __version__ = "0.1.0"
 

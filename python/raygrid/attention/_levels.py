@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops, refuse_derivative, skip_autograd, working_dtype
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import fake, ops, refuse_derivative, skip_autograd
 
 _TAPS, _CELLS_A_TAP_SUM = 10, 64
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from raygrid._native import check_same_device
+from raygrid._core.checks import check_same_device
 
 
 def match_shapes(**arguments: tuple[Tensor, str]) -> dict[str, int]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops, refuse_forward_mode, working_dtype
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import fake, ops, refuse_forward_mode
 from raygrid.attention._shapes import check_integers, common_float, match_shapes
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
-from raygrid._native import check_same_device, refuse_forward_mode, working_dtype
+from raygrid._core.checks import check_same_device, working_dtype
+from raygrid._core.native import refuse_forward_mode
 from raygrid.attention._levels import Levels
 from raygrid.attention._shapes import common_float, match_shapes
 

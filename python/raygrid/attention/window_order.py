@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops
+from raygrid._core.native import fake, ops
 
 Grids = Tensor | Sequence[Sequence[int]]
 Device = torch.device | str | None

@@ -5,15 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import (
-    autocast_dtype,
-    fake,
-    ops,
-    refuse_derivative,
-    refuse_forward_mode,
-    skip_autograd,
-    working_dtype,
-)
+from raygrid._core.checks import autocast_dtype, working_dtype
+from raygrid._core.native import fake, ops, refuse_derivative, refuse_forward_mode, skip_autograd
 from raygrid.attention._shapes import check_integers, common_float, match_shapes
 from raygrid.attention.window_order import known_end
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import typer
 
-from raygrid._extras import MissingExtraError
+from raygrid._core.extras import MissingExtraError
 from raygrid.cli import reports, results, runs
 from raygrid.nerf import CaptureWarning, RaygridError
-from raygrid.nerf.ranks import launched_rank
+from raygrid.nerf.runtime.ranks import launched_rank
 
 app = typer.Typer(
     help="Posed photos in, a trained radiance field and new views out.",

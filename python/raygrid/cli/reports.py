@@ -12,14 +12,14 @@ import torch
 import typer
 
 import raygrid
-from raygrid._native import ops
+from raygrid._core.native import ops
 from raygrid.cli import options
 from raygrid.nerf import Capture, Frame, load_capture
-from raygrid.nerf.cuda_support import cuda_obstacle, dotted, driver_version, toolkit_version
-from raygrid.nerf.devices import choose_device, describe_device
-from raygrid.nerf.diagram import draw_cameras
-from raygrid.nerf.files import replacing
-from raygrid.nerf.formats.lookup import as_text
+from raygrid.nerf.data.diagram import draw_cameras
+from raygrid.nerf.data.formats.lookup import as_text
+from raygrid.nerf.runtime.cuda_support import cuda_obstacle, dotted, driver_version, toolkit_version
+from raygrid.nerf.runtime.devices import choose_device, describe_device
+from raygrid.nerf.runtime.files import replacing
 
 _NAMES_SHOWN = 8
 

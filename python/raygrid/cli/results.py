@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from raygrid import nerf
-from raygrid.camera import Camera
 from raygrid.cli import options
 from raygrid.cli.progress import work_display
-from raygrid.nerf.checkpoint import Checkpoint, checkpoint_path
-from raygrid.nerf.devices import choose_device, explaining_memory
-from raygrid.nerf.field import Renderer
-from raygrid.nerf.mesh_files import claim_mesh_file
-from raygrid.nerf.output import check_fps, is_video
-from raygrid.nerf.ranks import launched_rank
-from raygrid.nerf.surface import MAX_RESOLUTION
+from raygrid.nerf.export.mesh_files import claim_mesh_file
+from raygrid.nerf.geometry.surface import MAX_RESOLUTION
+from raygrid.nerf.model.field import Renderer
+from raygrid.nerf.render.output import check_fps, is_video
+from raygrid.nerf.runs.checkpoint import Checkpoint, checkpoint_path
+from raygrid.nerf.runtime.devices import choose_device, explaining_memory
+from raygrid.nerf.runtime.ranks import launched_rank
 from raygrid.nerf.viewer.server import LOOPBACK
+from raygrid.rendering.camera import Camera
 
 _ORBIT_PICTURES = 30
 _ORBIT_SECONDS = 6

@@ -12,15 +12,15 @@ import typer
 from raygrid import nerf
 from raygrid.cli import options
 from raygrid.cli.progress import progress_display
-from raygrid.nerf.depth import shade_depth
-from raygrid.nerf.devices import choose_device
-from raygrid.nerf.files import save_picture
-from raygrid.nerf.photos import over_background, read_photo
-from raygrid.nerf.ranks import launched_rank
-from raygrid.nerf.run import refuse_existing_run
-from raygrid.nerf.trainer import Budget
+from raygrid.nerf.cameras.views import rolled
+from raygrid.nerf.data.photos import over_background, read_photo
+from raygrid.nerf.render.depth import shade_depth
+from raygrid.nerf.runs.training import refuse_existing_run
+from raygrid.nerf.runtime.devices import choose_device
+from raygrid.nerf.runtime.files import save_picture
+from raygrid.nerf.runtime.ranks import launched_rank
+from raygrid.nerf.training.trainer import Budget
 from raygrid.nerf.viewer.server import LOOPBACK
-from raygrid.nerf.views import rolled
 
 _DEMO_SECONDS = {"cuda": 3.0, "cpu": 20.0}
 

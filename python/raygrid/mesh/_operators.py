@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake
+from raygrid._core.native import fake
 
 
 class Build(IntEnum):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygrid._native import ops
+from raygrid._core.native import ops
 from raygrid.mesh._operators import Build
 from raygrid.mesh.layout import Layout, to_device
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import ops
+from raygrid._core.native import ops
 from raygrid.mesh._operators import Build
 from raygrid.mesh.forest import Forest
 from raygrid.mesh.layout import EDGES, FACES, Layout

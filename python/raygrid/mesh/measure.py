@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raygrid._native import has_tangent, ops, working_dtype
-from raygrid._row_map import row_map
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import has_tangent, ops
+from raygrid._core.row_map import row_map
 from raygrid.mesh.forest import Forest
 from raygrid.mesh.index import Index
 from raygrid.mesh.layout import EDGES, FACES, Located

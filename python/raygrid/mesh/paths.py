@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from raygrid._native import fake, ops
+from raygrid._core.native import fake, ops
 from raygrid.mesh._operators import Query
 from raygrid.mesh.forest import Forest
 from raygrid.mesh.index import Index, index_for

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from raygrid._native import check_rows, check_same_device, working_dtype
+from raygrid._core.checks import check_rows, check_same_device, working_dtype
 
 Limit = float | Tensor
 

@@ -7,7 +7,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from raygrid._native import broadcast_batches, check_rows, check_same_device, working_dtype
+from raygrid._core.checks import broadcast_batches, check_rows, check_same_device, working_dtype
 from raygrid.mesh import paths
 from raygrid.mesh._operators import Query
 from raygrid.mesh.editing import EditableScene

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops
+from raygrid._core.native import fake, ops
 from raygrid.mesh._operators import Query, search_results
 from raygrid.mesh.forest import Forest
 from raygrid.mesh.index import Index, index_for

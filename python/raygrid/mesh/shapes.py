@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygrid._native import check_rows, check_same_device, working_dtype
+from raygrid._core.checks import check_rows, check_same_device, working_dtype
 
 
 @dataclass

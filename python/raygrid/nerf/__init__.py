@@ -1,27 +1,28 @@
 """Posed photos in, a radiance field and new views out."""
 
-from raygrid.nerf import _fakes  # noqa: F401
-from raygrid.nerf.camera_file import read_cameras
-from raygrid.nerf.capture import Capture, load_capture
-from raygrid.nerf.checkpoint import load_checkpoint
-from raygrid.nerf.demo import make_demo_capture
-from raygrid.nerf.depth import surface_normals
-from raygrid.nerf.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
-from raygrid.nerf.field import RadianceField, Render
-from raygrid.nerf.mesh import Mesh
-from raygrid.nerf.mesh_files import save_mesh
-from raygrid.nerf.mesh_reader import load_mesh
-from raygrid.nerf.output import render_views
-from raygrid.nerf.paths import interpolate, path_through
-from raygrid.nerf.photos import Frame, Mask, PhotoSet
-from raygrid.nerf.ranks import Ranks, join_ranks
-from raygrid.nerf.run import Progress, Run, evaluate, load_field, train
-from raygrid.nerf.settings import Settings
-from raygrid.nerf.staging import Stage
-from raygrid.nerf.surface import extract_mesh
-from raygrid.nerf.trainer import Trainer
+from raygrid.nerf.cameras.camera_file import read_cameras
+from raygrid.nerf.cameras.paths import interpolate, path_through
+from raygrid.nerf.cameras.views import orbit, up_direction
+from raygrid.nerf.data.capture import Capture, load_capture
+from raygrid.nerf.data.demo import make_demo_capture
+from raygrid.nerf.data.photos import Frame, Mask, PhotoSet
+from raygrid.nerf.export.mesh_files import save_mesh
+from raygrid.nerf.export.mesh_reader import load_mesh
+from raygrid.nerf.geometry.surface import extract_mesh
+from raygrid.nerf.model import _fakes  # noqa: F401
+from raygrid.nerf.model.field import RadianceField, Render
+from raygrid.nerf.model.mesh import Mesh
+from raygrid.nerf.render.depth import surface_normals
+from raygrid.nerf.render.output import render_views
+from raygrid.nerf.render.staging import Stage
+from raygrid.nerf.runs.checkpoint import load_checkpoint
+from raygrid.nerf.runs.evaluation import evaluate, load_field
+from raygrid.nerf.runs.training import Progress, Run, train
+from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
+from raygrid.nerf.runtime.ranks import Ranks, join_ranks
+from raygrid.nerf.training.settings import Settings
+from raygrid.nerf.training.trainer import Trainer
 from raygrid.nerf.viewer import Viewer
-from raygrid.nerf.views import orbit, up_direction
 
 __all__ = [
     "Capture",

@@ -8,7 +8,7 @@ import operator
 import torch
 from torch import Tensor
 
-from raygrid.grid_layout import GridLayout, GridLevel
+from raygrid.encoding.grid_layout import GridLayout, GridLevel
 
 
 def _rows(level: GridLevel, vertices: Tensor) -> Tensor:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from raygrid.camera import Camera
-from raygrid.occupancy import OccupancyGrid
 from raygrid.reference.encoding import grid_encode, spherical_harmonics
 from raygrid.reference.learning import mlp, photo_loss
 from raygrid.reference.rays import camera_rays, contract, march
 from raygrid.reference.volume import composite, distortion_loss
-from raygrid.samples import Samples
+from raygrid.rendering.camera import Camera
+from raygrid.rendering.occupancy import OccupancyGrid
+from raygrid.rendering.samples import Samples
 
 if TYPE_CHECKING:
     from raygrid.nerf import RadianceField, Settings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raygrid.mlp import ACTIVATIONS
+from raygrid.nn.mlp import ACTIVATIONS
 
 
 def mlp(

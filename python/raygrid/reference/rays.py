@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from raygrid.samples import Samples
+from raygrid.rendering.samples import Samples
 
 
 def camera_rays(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from raygrid.samples import Samples
-from raygrid.volume import Composited
+from raygrid.rendering.samples import Samples
+from raygrid.rendering.volume import Composited
 
 
 class _Padding:

@@ -5,19 +5,20 @@ import math
 import torch
 from torch import Tensor, nn
 
-from raygrid._grid_ops import total_variation_gradient
-from raygrid._native import (
+from raygrid._core.checks import (
     as_matrix,
     autocast_dtype,
+    check_choice,
+    check_range,
     check_rows,
-    ops,
-    refuse_forward_mode,
     working_dtype,
 )
+from raygrid._core.native import ops, refuse_forward_mode
 from raygrid.compat.torch_ngp.layouts import GRID_TYPES, INTERPOLATIONS, grid_arguments
-from raygrid.encoding import frequency_encode, spherical_harmonics, truncated_exp
-from raygrid.grid_layout import GridType, Interpolation, check_choice, check_range, plan_layout
-from raygrid.hash_grid import growth_between
+from raygrid.encoding._grid_ops import total_variation_gradient
+from raygrid.encoding.functions import frequency_encode, spherical_harmonics, truncated_exp
+from raygrid.encoding.grid_layout import GridType, Interpolation, plan_layout
+from raygrid.encoding.hash_grid import growth_between
 
 
 def trunc_exp(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from raygrid._native import check_same_device
+from raygrid._core.checks import check_same_device
 
 _OTHER_FORK = (
     "raygrid stands in for torch-ngp's extension. A fork such as stable-dreamfusion uses the same "

@@ -5,14 +5,8 @@ import functools
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from raygrid.grid_layout import (
-    GridType,
-    Interpolation,
-    check_choice,
-    check_range,
-    layout_from_offsets,
-    level_scales,
-)
+from raygrid._core.checks import check_choice, check_range
+from raygrid.encoding.grid_layout import GridType, Interpolation, layout_from_offsets, level_scales
 
 GRID_TYPES: tuple[GridType, ...] = ("hash", "tiled")
 INTERPOLATIONS: tuple[Interpolation, ...] = ("linear", "smoothstep")

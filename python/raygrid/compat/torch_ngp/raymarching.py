@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._native import fake, ops, refuse_derivative
-from raygrid.bits import morton_decode, morton_encode, pack_bits
+from raygrid._core.native import fake, ops, refuse_derivative
 from raygrid.compat.torch_ngp.extension import fill, leading
-from raygrid.rays import intersect_box, sphere_coordinates
+from raygrid.encoding.bits import morton_decode, morton_encode, pack_bits
+from raygrid.rendering.rays import intersect_box, sphere_coordinates
 
 for _name in ("march_train", "march", "composite_train", "composite_backward", "composite"):
     fake(f"torch_ngp_{_name}")(lambda *_: None)

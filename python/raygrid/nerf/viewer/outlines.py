@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from raygrid.camera import Camera
-from raygrid.nerf.space import SceneSpace
+from raygrid.nerf.cameras.views import spread_over, up_direction
+from raygrid.nerf.model.space import SceneSpace
 from raygrid.nerf.viewer.poses import BrowserPose
-from raygrid.nerf.views import spread_over, up_direction
+from raygrid.rendering.camera import Camera
 
 _TRAIN_COLOUR, _TEST_COLOUR = (40, 110, 230), (240, 130, 20)
 _MOST_CAMERAS = 200

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid.camera import Camera
-from raygrid.nerf.camera_file import format_cameras
-from raygrid.nerf.depth import shade_depth, shade_normals, surface_distance, surface_normals
-from raygrid.nerf.field import Render, Renderer
-from raygrid.nerf.files import as_bytes
-from raygrid.nerf.run import Progress
+from raygrid.nerf.cameras.camera_file import format_cameras
+from raygrid.nerf.model.field import Render, Renderer
+from raygrid.nerf.render.depth import shade_depth, shade_normals, surface_distance, surface_normals
+from raygrid.nerf.runs.training import Progress
+from raygrid.nerf.runtime.files import as_bytes
 from raygrid.nerf.viewer.outlines import CameraOutlines
 from raygrid.nerf.viewer.poses import BrowserPose
 from raygrid.nerf.viewer.refinement import Refinement
 from raygrid.nerf.viewer.server import LOOPBACK, start_server, stop_server
+from raygrid.rendering.camera import Camera
 
 _DEPTH_SIDE = 256
 _REPORT_SECONDS = 0.25

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from raygrid._extras import import_extra
-from raygrid.camera import Camera
-from raygrid.nerf.space import SceneSpace
-from raygrid.nerf.views import rotation_of
+from raygrid._core.extras import import_extra
+from raygrid.nerf.cameras.views import rotation_of
+from raygrid.nerf.model.space import SceneSpace
+from raygrid.rendering.camera import Camera
 
 _FLIP = torch.tensor([1.0, -1.0, -1.0], dtype=torch.float64)
 _LONGEST_SIDE = 2560

@@ -6,8 +6,8 @@ from time import perf_counter
 
 import torch
 
-from raygrid.camera import Camera
-from raygrid.nerf.field import Render, Renderer
+from raygrid.nerf.model.field import Render, Renderer
+from raygrid.rendering.camera import Camera
 
 STRIP_SECONDS = 0.06
 _FEWEST_PIXELS = 32 * 32

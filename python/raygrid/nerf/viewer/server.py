@@ -7,9 +7,9 @@ import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
-from raygrid._extras import import_extra
-from raygrid.grid_layout import check_range
-from raygrid.nerf.errors import RaygridError
+from raygrid._core.checks import check_range
+from raygrid._core.extras import import_extra
+from raygrid.nerf.runtime.errors import RaygridError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8080

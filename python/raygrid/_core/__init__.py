@@ -1,0 +1,1 @@
+"""Library loading, argument checks, row maps and threads, which every operator shares."""

@@ -1,0 +1,1 @@
+"""Encodings of positions and directions: hash grids, harmonics, frequencies and Morton codes."""

@@ -1,0 +1,1 @@
+"""Camera paths, orbits, the up direction and camera files."""

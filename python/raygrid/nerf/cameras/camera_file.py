@@ -1,0 +1,73 @@
+"""Cameras to render from, as JSON."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from raygrid.nerf.cameras.transforms_keys import read_camera
+from raygrid.nerf.runtime.errors import CaptureError
+from raygrid.nerf.runtime.text import as_number, read_json
+from raygrid.rendering.camera import Camera
+
+_MAX_SIDE = 65536
+# What `raygrid inspect --json` calls the keys of a transforms file.
+_SYNONYMS = {
+    "camera_to_world": "transform_matrix",
+    "width": "w",
+    "height": "h",
+    "fx": "fl_x",
+    "fy": "fl_y",
+    "fisheye": "is_fisheye",
+}
+_FOCAL_KEYS = "fl_x", "fl_y", "camera_angle_x", "camera_angle_y"
+
+
+def read_cameras(path: str | Path, like: Camera) -> list[Camera]:
+    """The frames of a transforms file, or of what `raygrid inspect --json` prints, in order.
+
+    No photos are needed. A frame without a size has `like`'s, and one without a focal length has
+    its vertical field of view.
+    """
+    document = read_json(Path(path))
+    entries = document.get("frames") if isinstance(document, dict) else None
+    if not isinstance(entries, list) or not entries:
+        raise CaptureError(f'{path}: expected an object with a list of one or more "frames"')
+    shared, cameras = _in_transforms_terms(document), []
+    for index, entry in enumerate(entries):
+        try:
+            if not isinstance(entry, dict):
+                raise ValueError("it is not an object")
+            cameras.append(_read_one(_in_transforms_terms(entry), shared, like))
+        except ValueError as error:
+            raise CaptureError(f"{path}: frame {index}: {error}") from None
+    return cameras
+
+
+def format_cameras(cameras: Sequence[Camera]) -> str:
+    """A transforms file of pinhole cameras."""
+    frames = [
+        {key: getattr(camera, name) for name, key in _SYNONYMS.items() if name != "fisheye"}
+        | {"transform_matrix": camera.camera_to_world.tolist(), "cx": camera.cx, "cy": camera.cy}
+        for camera in cameras
+    ]
+    return json.dumps({"frames": frames}, indent=1) + "\n"
+
+
+def _in_transforms_terms(values: dict[str, Any]) -> dict[str, Any]:
+    lens = values.get("distortion")
+    flat = values | (lens if isinstance(lens, dict) else {})
+    return {_SYNONYMS.get(key, key): value for key, value in flat.items() if value is not None}
+
+
+def _read_one(own: dict[str, Any], shared: dict[str, Any], like: Camera) -> Camera:
+    values = shared | own
+    sides = [
+        None if key not in values else round(as_number(f'"{key}"', values[key])) for key in "wh"
+    ]
+    if not all(side is None or 1 <= side <= _MAX_SIDE for side in sides):
+        raise ValueError(f"the width and height must be from 1 to {_MAX_SIDE}")
+    size = like.framed(*sides)
+    if not any(key in values for key in _FOCAL_KEYS):
+        own = own | {"fl_y": like.fy * size.height / like.height}
+    return read_camera(own, shared, size.width, size.height)

@@ -1,0 +1,115 @@
+"""Smooth flights through cameras."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from raygrid.nerf.cameras.views import pinhole, rotation_of, spread_over
+from raygrid.rendering.camera import Camera
+
+Floats = NDArray[np.float64]
+
+# A unit of movement is a turn of about a radian, or a move as long as the distance to the scene.
+_STOP_SPACING = 0.2
+_MOVE_A_FRAME = 0.02
+_FRAME_LIMITS = 30, 1800
+_MOST_STOPS = 400
+
+
+def path_through(
+    cameras: Sequence[Camera], distance: float, count: int | None = None
+) -> list[Camera]:
+    """A flight among a capture's cameras, with the first one's lens.
+
+    It keeps their order if that is a walk, as in a video, and otherwise finds a short one. Cameras
+    close to the last stop are passed over, which evens out a shaking hand.
+
+    Args:
+        distance: how far the scene is from the cameras.
+        count: the number of views; by default, in proportion to the path's length.
+    """
+    cameras = spread_over(cameras, _MOST_STOPS)
+    places = _places(cameras, distance)
+    gaps = np.linalg.norm(places[:, None] - places, axis=-1)
+    given, short = np.arange(len(cameras)), _short_tour(gaps)
+    order = given if _length(gaps, given) <= 1.5 * _length(gaps, short) else short
+    spacing = min(_STOP_SPACING, gaps.max() / 4)
+    stops = [order[0]]
+    for index in order[1:-1]:
+        if min(gaps[stops[-1], index], gaps[index, order[-1]]) >= spacing:
+            stops.append(index)
+    stops.append(order[-1])
+    if count is None:
+        count = int(np.clip(_length(gaps, np.array(stops)) / _MOVE_A_FRAME, *_FRAME_LIMITS))
+    lens = pinhole(cameras[0])
+    keys = [replace(lens, camera_to_world=cameras[index].camera_to_world) for index in stops]
+    return interpolate(keys, distance, count)
+
+
+def interpolate(keys: Sequence[Camera], distance: float, count: int) -> list[Camera]:
+    """`count` views at an even pace, on a spline from the first key through each to the last.
+    They have the first's size and lens, and zoom to each key's vertical field of view."""
+    from scipy.interpolate import CubicSpline  # noqa: PLC0415  Slow to import.
+    from scipy.spatial.transform import Rotation  # noqa: PLC0415
+
+    first = keys[0]
+    zooms = np.log([key.fy / key.height * first.height / first.fy for key in keys])
+    places = np.column_stack([_places(keys, distance), zooms])
+    moves = np.linalg.norm(np.diff(places, axis=0), axis=1)
+    distinct = np.concatenate([[True], moves > 1e-6])
+    if distinct.sum() == 1:
+        return [first] * count
+    times = np.concatenate([[0], moves.cumsum()])[distinct]
+    turns = Rotation.from_matrix(np.stack([rotation_of(key).numpy() for key in keys])).as_quat()
+    # q and -q are one rotation, and the nearer turns the short way.
+    turns[1:] *= np.where((turns[1:] * turns[:-1]).sum(1) < 0, -1, 1).cumprod()[:, None]
+    values = np.column_stack([places[:, :3], turns, zooms])[distinct]
+    rows = CubicSpline(times, values, bc_type="natural")(np.linspace(0, times[-1], count))
+    handedness = float(torch.linalg.det(first.camera_to_world).sign())
+    axes = Rotation.from_quat(rows[:, 3:7]).as_matrix() * [handedness, 1, 1]
+    positions = first.position.numpy() + rows[:, :3] * distance
+    poses = torch.from_numpy(np.concatenate([axes, positions[..., None]], -1))
+    return [
+        replace(first, camera_to_world=pose, fx=first.fx * zoom, fy=first.fy * zoom)
+        for pose, zoom in zip(poses, np.exp(rows[:, 7]).tolist(), strict=True)
+    ]
+
+
+def _places(cameras: Sequence[Camera], distance: float) -> Floats:
+    """Points that are as far apart as the cameras' pictures are different."""
+    moves = torch.stack([camera.position - cameras[0].position for camera in cameras]) / distance
+    axes = torch.stack([rotation_of(camera).flatten() for camera in cameras]) / 2**0.5
+    return torch.cat([moves, axes], 1).numpy()
+
+
+def _length(gaps: Floats, order: NDArray[np.intp]) -> float:
+    return float(gaps[order[:-1], order[1:]].sum())
+
+
+def _short_tour(gaps: Floats) -> NDArray[np.intp]:
+    """An open tour, by 2-opt. A last stop at no distance from any other frees both its ends."""
+    count = len(gaps)
+    gaps = np.pad(gaps, (0, 1))
+    order = np.array([count, *range(count), count])
+    improved = True
+    while improved:
+        improved = False
+        for start in range(1, count):
+            (before, first), lasts, afters = (
+                order[start - 1 : start + 1],
+                order[start:-1],
+                order[start + 1 :],
+            )
+            gains = (
+                gaps[before, first]
+                + gaps[lasts, afters]
+                - gaps[before, lasts]
+                - gaps[first, afters]
+            )
+            if gains.max() > 1e-9 * gaps[0].max():
+                end = start + int(gains.argmax()) + 1
+                order[start:end], improved = order[start:end][::-1].copy(), True
+    return order[1:-1]

@@ -1,0 +1,1 @@
+"""Captures: their photos, poses and formats, and structure from motion."""

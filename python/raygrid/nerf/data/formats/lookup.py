@@ -1,0 +1,133 @@
+"""Finds files whose names have passed through other systems and other tools."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from raygrid.nerf.data.photos import Mask
+from raygrid.nerf.data.pictures import SUFFIXES
+from raygrid.nerf.runtime.errors import CaptureError
+
+_FOREIGN_ROOT = re.compile(r"[A-Za-z]:/|/")
+_REDUCED = re.compile(r"(.+)_([0-9]{1,2})")
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
+_MAX_NAME_LENGTH = 4096
+
+
+def as_text(name: str) -> str:
+    """An archive from Windows may unpack to names whose accents are not UTF-8."""
+    return _RAW_BYTE.sub(lambda m: bytes([ord(m[0]) & 255]).decode("cp1252", "replace"), name)
+
+
+def fold(name: str) -> str:
+    """Windows and macOS ignore letter case, and macOS splits accents from their letters."""
+    return unicodedata.normalize("NFC", as_text(name)).casefold()
+
+
+def _stem(name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix in SUFFIXES else name
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        try:
+            self.names = set(os.listdir(path))
+        except (OSError, ValueError):
+            self.names = set()
+        self.by_fold: dict[str, list[str]] = defaultdict(list)
+        self.by_stem: dict[str, list[str]] = defaultdict(list)
+        self.by_original: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        for name in sorted(self.names):
+            reduced = _REDUCED.fullmatch(fold(name))
+            original, factor = reduced.groups() if reduced else (fold(name), 0)
+            self.by_original[original].append((int(factor), name))
+            self.by_fold[fold(name)].append(name)
+            self.by_stem[_stem(fold(name))].append(name)
+
+
+class Finder:
+    """Lists each folder once, so that a look-up takes the same time in a folder of any size."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, _Folder] = {}
+
+    def _folder(self, path: Path) -> _Folder:
+        if path not in self._folders:
+            self._folders[path] = _Folder(path)
+        return self._folders[path]
+
+    def find(self, folder: Path, name: str) -> Path | None:
+        """The file or folder at `name`, which has forward slashes, in any letter case."""
+        for part in PurePosixPath(name).parts:
+            if part in ("/", "//", "..") or part in self._folder(folder).names:
+                folder = folder / part
+                continue
+            matches = self._folder(folder).by_fold.get(fold(part))
+            if not matches:
+                # A folder may let itself be entered but not listed.
+                return folder / part if os.path.exists(folder / part) else None
+            folder = _only(folder, part, matches)
+        return folder
+
+    def find_photo(self, folder: Path, name: str) -> Path | None:
+        """Blender's files leave the suffix out, photos get converted, files from Windows have
+        backslashes, and an absolute path from another machine may end in the right one."""
+        if len(name) > _MAX_NAME_LENGTH:
+            return None
+        if os.path.isfile(folder / name):
+            return folder / name
+        tidy = name.strip().replace("\\", "/")
+        parts = PurePosixPath(tidy).parts
+        starts = range(1, len(parts)) if _FOREIGN_ROOT.match(tidy) else ()
+        for spelling in (tidy, *("/".join(parts[start:]) for start in starts)):
+            parent, file = os.path.split(spelling)
+            within = self.find(folder, parent)
+            if within is not None and (photo := self._find_within(within, file)):
+                return photo
+        return None
+
+    def _find_within(self, folder: Path, name: str) -> Path | None:
+        listed, key = self._folder(folder), fold(name)
+        for matches in (
+            [name] if name in listed.names else [],
+            [name + ".png"] if name + ".png" in listed.names else [],
+            listed.by_fold.get(key, []),
+            listed.by_stem.get(key, []),
+            listed.by_stem.get(_stem(key), []),
+        ):
+            if files := [match for match in matches if os.path.isfile(folder / match)]:
+                return _only(folder, name, files)
+        return None
+
+    def versions(self, folder: Path, name: str) -> list[Path]:
+        """The subfolder `name`, then its reduced copies `name_2`, `name_4` and so on."""
+        ordered = sorted(self._folder(folder).by_original.get(fold(name), ()))
+        return [folder / entry for _, entry in ordered if os.path.isdir(folder / entry)]
+
+    def find_mask(self, mask_folders: Iterable[Path], name: str) -> Mask | None:
+        """COLMAP's mask of `a.jpg` is `a.jpg.png`, and other tools' is `a.png`."""
+        for folder in mask_folders:
+            if path := self.find_photo(folder, f"{name}.png") or self.find_photo(folder, name):
+                return Mask(path)
+        return None
+
+
+def _only(folder: Path, name: str, matches: list[str]) -> Path:
+    if len(matches) > 1:
+        choices = " or ".join(matches[:3])
+        raise CaptureError(f"{folder}: {name} could be {choices}; rename or remove all but one")
+    return folder / matches[0]
+
+
+def list_files(folder: Path, suffixes: Iterable[str] = SUFFIXES, deep: bool = False) -> list[Path]:
+    """In order of path, without hidden files such as the `._` twins that macOS leaves."""
+    endings, found = tuple(suffixes), []
+    for parent, subfolders, names in os.walk(folder):
+        subfolders[:] = [name for name in subfolders if deep and not name.startswith(".")]
+        visible = (name for name in names if not name.startswith("."))
+        found += [Path(parent, name) for name in visible if name.lower().endswith(endings)]
+    return sorted(found, key=str)

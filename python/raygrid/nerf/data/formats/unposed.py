@@ -1,0 +1,50 @@
+"""Reads photos or a video that have no poses, by finding the poses once and keeping them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raygrid.nerf.data.formats.colmap import add_shots, mask_folders
+from raygrid.nerf.data.formats.colmap_files import ModelFiles, read_model
+from raygrid.nerf.data.formats.listing import Listing
+from raygrid.nerf.data.formats.lookup import Finder, list_files
+from raygrid.nerf.runtime.errors import CaptureError
+
+if TYPE_CHECKING:
+    from raygrid.nerf.data.sfm.store import Solution
+
+_MIN_PHOTOS = 3
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".mpg", ".wmv")
+
+
+def read(path: Path, finder: Finder) -> Listing | None:
+    from raygrid.nerf.data.sfm import store  # noqa: PLC0415  Slow to import.
+
+    if not path.is_dir():
+        is_video = path.suffix.lower() in _VIDEO_SUFFIXES
+        return _list("video", store.solve_video_once(path)) if is_video else None
+    subfolders = *finder.versions(path, "images"), *finder.versions(path, "input")
+    found = []
+    for folder in (*subfolders, path):
+        photos = list_files(folder, deep=folder != path)
+        if len(photos) >= _MIN_PHOTOS:
+            names = [photo.relative_to(folder).as_posix() for photo in photos]
+            folders = mask_folders(folder, finder)
+            masks = {name: finder.find_mask(folders, name) for name in names}
+            return _list("photos", store.solve_photos_once(path, folder, masks))
+        found += photos
+    videos = list_files(path, _VIDEO_SUFFIXES)
+    if len(videos) > 1:
+        raise CaptureError(f"{path}: has {len(videos)} videos; name one, such as {videos[0]}")
+    if found and not videos:
+        need = f"finding poses takes at least {_MIN_PHOTOS} photos, not {len(found)}"
+        raise CaptureError(f"{path}: found no transforms.json or other poses, and {need}")
+    return read(videos[0], finder) if videos else None
+
+
+def _list(kind: str, solution: "Solution") -> Listing:
+    names = "cameras", "images", "points3D"
+    files = ModelFiles(*(solution.model / f"{name}.bin" for name in names))
+    model = read_model(files)
+    listing = Listing(kind, files.images, [], solution.skipped, upright=True, points=model.points)
+    add_shots(listing, model, solution.photos, Finder())
+    return listing

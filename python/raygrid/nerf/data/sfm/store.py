@@ -1,0 +1,147 @@
+"""Keeps the poses that were found, so that a capture is solved once and its world stays put."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from raygrid.nerf.data.formats.colmap_files import import_pycolmap
+from raygrid.nerf.data.formats.listing import UNPLACED, UNREADABLE, Skipped
+from raygrid.nerf.data.formats.lookup import as_text
+from raygrid.nerf.data.photos import Mask
+from raygrid.nerf.data.sfm.solver import solve
+from raygrid.nerf.data.sfm.stages import say
+from raygrid.nerf.data.sfm.video import extract_photos
+from raygrid.nerf.runtime.errors import CaptureError
+
+MAX_UNPOSED_PHOTOS = 5000
+STORE_NAME = "raygrid-poses"
+_RECORD = "record.json"
+_END_BYTES = 2**16
+
+_Gather = Callable[[Path], tuple[Path, Mapping[str, Mask | None]]]
+"""Given the result's folder, gives the photos' folder, and their names and masks."""
+
+
+class Solution(NamedTuple):
+    model: Path
+    """The folder of a binary COLMAP model."""
+    photos: Path
+    """The folder to which its names are relative."""
+    skipped: list[Skipped]
+
+
+def solve_photos_once(capture: Path, folder: Path, masks: Mapping[str, Mask | None]) -> Solution:
+    """Solves for the photos in `folder` that `masks` names."""
+    if len(masks) > MAX_UNPOSED_PHOTOS:
+        limit = f"the limit of {MAX_UNPOSED_PHOTOS:,} without poses"
+        raise CaptureError(f"{folder}: {len(masks):,} photos are beyond {limit}")
+    digests = {name: _digest(folder / name) for name in masks}
+    store, skipped = _once(capture, capture / STORE_NAME, digests, lambda _: (folder, masks))
+    return Solution(store / "sparse", folder, [skip for skip in skipped if skip.name in masks])
+
+
+def solve_video_once(video: Path) -> Solution:
+    def gather(result: Path) -> tuple[Path, Mapping[str, None]]:
+        return result / "images", dict.fromkeys(extract_photos(video, result / "images"))
+
+    beside = video.with_name(f"{video.name}.{STORE_NAME}")
+    store, skipped = _once(video, beside, {"video": _digest(video)}, gather)
+    return Solution(store / "sparse", store / "images", skipped)
+
+
+def _digest(path: Path) -> str:
+    """Of a file's length and its two ends: quick, and the same for a copy."""
+    try:
+        with path.open("rb") as file:
+            start, length = file.read(_END_BYTES), file.seek(0, os.SEEK_END)
+            file.seek(max(length - _END_BYTES, 0))
+            return hashlib.sha256(b"%d" % length + start + file.read()).hexdigest()[:32]
+    except OSError:
+        return UNREADABLE
+
+
+def _once(
+    capture: Path, beside: Path, digests: dict[str, str], gather: _Gather
+) -> tuple[Path, list[Skipped]]:
+    """The folder that holds the result, and the photos that it leaves out."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "raygrid")
+    cached = cache / hashlib.sha256(os.fsencode(capture.resolve())).hexdigest()[:32]
+    for store in (beside, cached):
+        if (skipped := _recall(store, digests)) is not None:
+            return store, skipped
+    import_pycolmap(f"finding the poses of {capture}")
+    store = beside if os.access(beside.parent, os.W_OK) else cached
+    store.mkdir(parents=True, exist_ok=True)
+    # Several processes of one training run arrive here together.
+    with FileLock(store / ".lock"):
+        try:
+            if (skipped := _recall(store, digests)) is None:
+                skipped = _solve_into(store, capture, digests, gather)
+        finally:
+            if os.listdir(store) == [".lock"]:
+                shutil.rmtree(store, ignore_errors=True)
+    return store, skipped
+
+
+def _recall(store: Path, digests: dict[str, str]) -> list[Skipped] | None:
+    """What the kept result skipped, if it still holds. Losing photos does not spoil it."""
+    try:
+        record = json.loads((store / _RECORD).read_bytes())
+        if digests.items() <= record["sources"].items() and (store / "sparse").is_dir():
+            return [Skipped(*map(str, pair)) for pair in record["skipped"]]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    return None
+
+
+def _solve_into(
+    store: Path, capture: Path, digests: dict[str, str], gather: _Gather
+) -> list[Skipped]:
+    changed = (store / _RECORD).exists()
+    say(f"{capture} has {'changed' if changed else 'no poses'}; finding its poses with COLMAP")
+    result = store / ".partial"
+    shutil.rmtree(result, ignore_errors=True)
+    (result / "scratch").mkdir(parents=True)
+    try:
+        folder, masks = gather(result)
+        model, unreadable = solve(folder, masks, result / "scratch")
+        if model is None:
+            readable = len(masks) - len(unreadable)
+            raise CaptureError(
+                f"{capture}: structure from motion placed none of its {readable} readable photos. "
+                "It needs sharp, overlapping views of a still, textured scene, from several places"
+            )
+        shutil.rmtree(result / "scratch")
+        (result / "sparse").mkdir()
+        model.write_binary(result / "sparse")
+        placed = {model.image(number).name for number in model.reg_image_ids()}
+        reasons = dict.fromkeys(masks, UNPLACED) | dict.fromkeys(unreadable, UNREADABLE)
+        skipped = [
+            Skipped(name, reason) for name, reason in reasons.items() if as_text(name) not in placed
+        ]
+        (result / _RECORD).write_text(json.dumps({"sources": digests, "skipped": skipped}))
+        _publish(result, store)
+    finally:
+        shutil.rmtree(result, ignore_errors=True)
+    say(f"Registered {len(placed)} of {len(masks)} photos. The result is kept in {store}")
+    return skipped
+
+
+def _publish(result: Path, store: Path) -> None:
+    """An earlier result is set aside, since runs trained on it need its world. The record goes
+    first and comes last, so that half of one is never taken for the whole."""
+    parts = [name for name in ("sparse", "images", _RECORD) if (result / name).exists()]
+    if earlier := [name for name in reversed(parts) if (store / name).exists()]:
+        aside = Path(tempfile.mkdtemp(prefix="earlier-", dir=store))
+        for name in earlier:
+            (store / name).rename(aside / name)
+        say(f"The earlier result is now in {aside}")
+    for name in parts:
+        (result / name).rename(store / name)

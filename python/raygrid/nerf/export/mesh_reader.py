@@ -1,0 +1,125 @@
+"""Reads other tools' mesh files through trimesh, and makes up for what it takes amiss."""
+
+import io
+import json
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raygrid._core.extras import import_extra
+from raygrid.nerf.model.mesh import Mesh, join_meshes, to_linear, to_srgb
+from raygrid.nerf.runtime.errors import RaygridError
+from raygrid.nerf.runtime.text import read_json, read_text
+
+_GLTF = ".glb", ".gltf"
+_SUFFIXES = ".ply", ".obj", *_GLTF, ".off", ".stl"
+_MAX_OBJ_BYTES = 2**32
+_CAUSES = {
+    "PLY is unexpected length!": "it is truncated, or its faces differ in their number of "
+    "corners; export it as triangles"
+}
+
+
+def load_mesh(path: str | Path) -> Mesh:
+    """All of a file's triangles as one mesh. A texture is sampled at the vertices."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise RaygridError(f"{path}: no such file")
+    if suffix not in _SUFFIXES:
+        raise RaygridError(f"{path}: a mesh's name must end with one of {', '.join(_SUFFIXES)}")
+    trimesh = import_extra("trimesh", "mesh", f"reading {path.name}")
+    assets = _Assets(trimesh.resolvers.FilePathResolver(path), suffix in _GLTF)
+    content = io.BytesIO(_content(path))
+    try:
+        # Splitting a PLY's vertices at its texture's seams would part them from their colours.
+        scene = trimesh.load_scene(content, suffix[1:], assets, process=False, fix_texture=False)
+        placings = (scene.graph[node] for node in scene.graph.nodes_geometry)
+        parts = [
+            _read_part(scene.geometry[name], transform, suffix in _GLTF)
+            for transform, name in placings
+            if len(getattr(scene.geometry[name], "faces", ())) > 0
+        ]
+        if not parts:
+            raise ValueError("it has no triangles")
+        mesh = join_meshes(parts)
+    except MemoryError:
+        raise
+    except Exception as error:  # A parser may raise anything on a damaged file.
+        cause = str(error).strip().split("\n")[0] or type(error).__name__
+        raise RaygridError(f"{path}: cannot read this mesh: {_CAUSES.get(cause, cause)}") from error
+    for name in assets.missing:
+        warnings.warn(f"{path}: {name} is not in its folder, so colours are lost", stacklevel=2)
+    return mesh
+
+
+def _content(path: Path) -> bytes:
+    if path.suffix.lower() == ".gltf":
+        return json.dumps(read_json(path)).encode()
+    if path.suffix.lower() != ".obj":
+        return path.read_bytes()
+    # trimesh passes over a vertex after a byte-order mark or an indent, and so shifts every face.
+    text = read_text(path, _MAX_OBJ_BYTES).replace("\t", " ")
+    return re.sub(r"\r\n? *|\n +", "\n", text).encode()
+
+
+class _Assets:
+    """Gives trimesh the files that a mesh names, and notes those that it would quietly omit."""
+
+    def __init__(self, folder: Any, are_uris: bool) -> None:
+        self._folder, self._are_uris = folder, are_uris
+        self.missing: set[str] = set()
+
+    def get(self, name: str) -> bytes:
+        name = (unquote(name) if self._are_uris else name).replace("\\", "/")
+        try:
+            return bytes(self._folder.get(name))
+        except (FileNotFoundError, ValueError):
+            self.missing.add(name)
+            raise ValueError(f"{name} is not in its folder") from None
+
+    __getitem__ = get
+
+
+def _read_part(part: Any, transform: Any, is_gltf: bool) -> Mesh:
+    if is_gltf and not part.vertices.any():  # trimesh gives zeros for what it cannot unpack.
+        raise ValueError("its vertices are compressed or all zero; export it without compression")
+    vertices = part.vertices @ transform[:3, :3].T + transform[:3, 3]
+    faces = part.faces if np.linalg.det(transform) > 0 else part.faces[:, ::-1]
+    return Mesh(torch.tensor(vertices), torch.tensor(faces.copy()), _read_colours(part, is_gltf))
+
+
+def _read_colours(part: Any, is_gltf: bool) -> Tensor | None:
+    visual = part.visual
+    texture = own = plain = None
+    if visual.kind == "texture":
+        material = visual.material
+        own = _shares(visual.vertex_attributes.get("color", part.vertex_attributes.get("color")))
+        image = material.baseColorTexture if is_gltf else material.image
+        # trimesh makes up a grey picture, from no file, for a mesh that has none.
+        if image is not None and image.format and visual.uv is not None:
+            texture = _shares(material.to_color(visual.uv))
+        plain = _shares(material.baseColorFactor if is_gltf else material.kwargs.get("kd"))
+    elif visual.defined:
+        own = _shares(visual.vertex_colors)
+    if is_gltf and texture is not None:
+        texture = to_linear(texture)
+    layers = [c.expand(len(part.vertices), 3) for c in (texture, own, plain) if c is not None]
+    if not layers:
+        return None
+    return to_srgb(torch.stack(layers).prod(0)) if is_gltf else layers[0].contiguous()
+
+
+def _shares(stored: Any) -> Tensor | None:
+    """Colours of any type as [N, 3] in [0, 1]."""
+    if stored is None:
+        return None
+    rows = np.atleast_2d(stored)[:, :3]
+    full = np.iinfo(rows.dtype).max if rows.dtype.kind in "ui" else 1
+    return torch.from_numpy(rows / full).float().clamp(0, 1)

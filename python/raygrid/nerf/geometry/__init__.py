@@ -1,0 +1,1 @@
+"""Surfaces from a field, by TSDF fusion and marching cubes."""

@@ -1,0 +1,1 @@
+"""What describes a scene: its space, its radiance field and its meshes."""

@@ -1,0 +1,70 @@
+"""Meshes inside a field, each hiding the other where it is nearer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from raygrid.mesh import Scene
+from raygrid.nerf.model.field import WHITE, RadianceField, Render
+from raygrid.nerf.model.mesh import Mesh, join_meshes
+from raygrid.rendering.camera import Camera
+
+_BAND_PIXELS = 2**21
+_AMBIENT = 0.35
+
+
+class Stage:
+    """A field with opaque meshes in it. It renders as a field does.
+
+    A mesh with colours shows them as they are, and one without is grey and lit from the camera.
+    Neither casts shadows on the field.
+    """
+
+    def __init__(self, field: RadianceField, meshes: Sequence[Mesh]) -> None:
+        if not meshes:
+            raise ValueError("meshes is empty")
+        self.field, self.space, self.device = field, field.space, field.device
+        whole = join_meshes(meshes)
+        # In scene space, where float32 rays are precise.
+        vertices = (
+            whole.vertices - whole.vertices.new_tensor(self.space.centre)
+        ) / self.space.scale
+        self._scene = Scene(vertices.to(self.device, torch.float32), whole.faces.to(self.device))
+        is_lit = [torch.full((len(mesh.vertices), 1), mesh.colours is None) for mesh in meshes]
+        self._paints = torch.cat([whole.paint(), torch.cat(is_lit)], 1).to(self.device)
+
+    def render(
+        self,
+        camera: Camera,
+        background: Sequence[float] = WHITE,
+        min_transmittance: float = 0.01,
+        out_device: torch.device | str | None = None,
+    ) -> Render:
+        """As `RadianceField.render`. Each ray's march ends where it meets a mesh, which then takes
+        the light that is left, so haze and soft edges in front of a mesh blend over it."""
+        band, parts = max(_BAND_PIXELS // camera.width, 1), []
+        for first in range(0, camera.height, band):
+            rows = replace(camera, height=min(band, camera.height - first), cy=camera.cy - first)
+            view = self._render_band(rows, background, min_transmittance)
+            parts.append([part.to(out_device or self.device) for part in view])
+        return Render(*(torch.cat(bands) for bands in zip(*parts, strict=True)))
+
+    def _render_band(
+        self, camera: Camera, background: Sequence[float], min_transmittance: float
+    ) -> Render:
+        origins, directions = self.space.to_scene(camera).rays(self.device)
+        hits = self._scene.intersect(origins, directions)
+        hit, far = hits.face >= 0, hits.t * self.space.scale
+        front = self.field.render(camera, (0, 0, 0), min_transmittance, far=far)
+        paint, is_lit = self._scene.interpolate(hits, self._paints).split(3, -1)
+        assert hits.normal is not None
+        facing = (hits.normal * directions).sum(-1, keepdim=True).abs()
+        paint = paint * (1 - is_lit * (1 - _AMBIENT) * (1 - facing))
+        behind = torch.where(hit[..., None], paint, paint.new_tensor(background))
+        light = 1 - front.opacity
+        return Render(
+            front.colour + light[..., None] * behind,
+            torch.where(hit, 1.0, front.opacity),
+            front.depth + light * far.where(hit, 0),
+        )

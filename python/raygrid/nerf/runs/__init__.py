@@ -1,0 +1,1 @@
+"""A run's folder: training it, its checkpoint and its scores."""

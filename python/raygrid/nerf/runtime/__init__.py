@@ -1,0 +1,1 @@
+"""Devices, ranks, errors and files."""

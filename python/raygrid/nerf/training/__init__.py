@@ -1,0 +1,1 @@
+"""The trainer, its engines and its settings."""

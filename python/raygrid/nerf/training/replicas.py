@@ -1,0 +1,57 @@
+"""What keeps several ranks' copies of a field equal, while each trains on its own photos."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from raygrid.nerf.data.photos import PhotoSet
+from raygrid.nerf.runtime.ranks import Ranks
+
+_STEP, _SKIPPED_STEPS = 0, 2  # In the native TrainingState.
+_ADAM_STEP, _GRADIENT_SCALE = 1, 2  # In the native AdamControl.
+
+
+class PooledPhotos(PhotoSet):
+    """All ranks' photos as one set, without their pixels. A photo is sent by the rank that holds
+    it, so all ranks must ask for the same ones in the same order."""
+
+    def __init__(self, own: PhotoSet, ranks: Ranks) -> None:
+        self._own, self._ranks = own, ranks
+        held = ranks.unshare([(ranks.rank, *entry) for entry in enumerate(own.frames)])
+        self._places = [(rank, index) for rank, index, _ in held]
+        self.own_rows = [row for row, (rank, _) in enumerate(self._places) if rank == ranks.rank]
+        self.frames = [frame for _, _, frame in held]
+        self.cameras = [frame.camera for frame in self.frames]
+        self.channels = int(ranks.greatest(own.channels))
+
+    def __getitem__(self, index: int) -> Tensor:
+        rank, place = self._places[index]
+        # A view would be sent with all the photos that share its memory.
+        photo = self._ranks.from_rank(rank, lambda: self._own[place].clone())
+        return pad(photo, (0, self.channels - photo.shape[2]), value=255)
+
+
+class GradientExchange:
+    """Turns each rank's gradient into the mean over all photos, with one all-reduce a step.
+
+    Args:
+        weight: this rank's share of the photos.
+    """
+
+    def __init__(self, ranks: Ranks, parameters: Tensor, weight: float) -> None:
+        self._ranks, self._weight = ranks, weight
+        self._message = parameters.new_zeros(len(parameters) + 1)
+        self.gradients, self._overflows = self._message[:-1], self._message[-1]
+
+    def combine(self, control: Tensor, figures: Tensor) -> None:
+        """Never waits for a GPU. A step that overflowed on one rank is skipped on all."""
+        scale = control[_GRADIENT_SCALE]
+        own_overflow = scale == 0
+        # Ranks differ in their ray counts and loss scales.
+        self.gradients.mul_(scale * self._weight)
+        self._overflows.copy_(own_overflow)
+        self._ranks.add_up(self._message)
+        usable = self._overflows == 0
+        scale.copy_(usable)
+        figures[_SKIPPED_STEPS].add_(~(usable | own_overflow))
+        control[_ADAM_STEP].copy_(torch.sub(figures[_STEP], figures[_SKIPPED_STEPS]))

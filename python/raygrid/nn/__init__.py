@@ -1,0 +1,1 @@
+"""The fused MLP and the fused Adam optimiser."""

@@ -1,0 +1,1 @@
+"""Cameras, rays, occupancy grids, ray marching and volume rendering."""

@@ -1,0 +1,59 @@
+"""Rays against boxes and spheres, and the contraction of unbounded space."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from raygrid._core.checks import broadcast_batches, check_rows, working_dtype
+from raygrid._core.row_map import row_map
+
+
+def broadcast_rays(origins: Tensor, directions: Tensor, **others: Tensor) -> list[Tensor]:
+    check_rows("origins", origins, 3)
+    check_rows("directions", directions, 3)
+    return broadcast_batches(origins=origins, directions=directions, **others)
+
+
+def intersect_box(
+    origins: Tensor,
+    directions: Tensor,
+    aabb: Tensor | Sequence[float],
+    near: float = 0.0,
+    miss: float = float("inf"),
+) -> tuple[Tensor, Tensor]:
+    """Where rays [..., 3] enter and leave a box, as two tensors [...].
+
+    `aabb` is the low corner and then the high one. The entry is at least `near`. A ray that
+    misses, points away, has no direction or is not finite gets `miss` twice.
+
+    >>> intersect_box(torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1]), [-1, -1, -1, 1, 1, 1])
+    (tensor(2.), tensor(4.))
+    """
+    check_rows("origins", origins, 3)
+    box = (
+        aabb if isinstance(aabb, Tensor) else origins.new_tensor(aabb, dtype=working_dtype(origins))
+    )
+    check_rows("aabb", box, 6)
+    rows = torch.cat(broadcast_rays(origins, directions, aabb=box), -1)
+    span = row_map("intersect_box", rows, 2, near, miss)
+    return span[..., 0], span[..., 1]
+
+
+def sphere_coordinates(origins: Tensor, directions: Tensor, radius: float) -> Tensor:
+    """Where rays [..., 3] leave a sphere about the origin, as [..., 2] in [-1, 1].
+
+    The two are the angle from +y and atan2(z, x). A ray that misses takes its closest point.
+    """
+    rows = torch.cat(broadcast_rays(origins, directions), -1)
+    return row_map("sphere_coordinates", rows, 2, radius)
+
+
+def contract(points: Tensor) -> Tensor:
+    """Keeps the cube [-1, 1]^3 as it is, and draws the rest of space into [-2, 2]^3.
+
+    >>> contract(torch.tensor([4.0, 2.0, 0.0]))
+    tensor([1.7500, 0.8750, 0.0000])
+    """
+    check_rows("points", points, 3)
+    return row_map("contract", points, 3)

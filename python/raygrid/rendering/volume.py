@@ -1,0 +1,148 @@
+"""Volume rendering of packed samples."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from raygrid._core.checks import working_dtype
+from raygrid._core.native import fake, ops, refuse_derivative, refuse_forward_mode
+from raygrid.rendering.samples import Samples
+
+
+class Composited(NamedTuple):
+    values: Tensor
+    """[*batch_shape, C]: the weighted sum, to which a background adds `1 - opacity` of itself."""
+    opacity: Tensor
+    """[*batch_shape]: the sum of the weights."""
+    depth: Tensor
+    """[*batch_shape]: the weighted sum of the midpoints' t. Divide by the opacity for a mean."""
+    weights: Tensor
+    """[samples]"""
+    transmittance: Tensor
+    """[samples]: the light that reaches each sample."""
+
+
+@fake("composite")
+def _(offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    values, rays = rest[3], offsets.shape[0] - 1
+    sizes = (rays, values.shape[1]), (rays,), (rays,), values.shape[:1], values.shape[:1]
+    return tuple(values.new_empty(size) for size in sizes)
+
+
+@fake("composite_backward")
+def _(offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    values, to_t = rest[3], rest[-1]
+    t_size = values.shape[:1] if to_t else (0,)
+    return tuple(values.new_empty(s) for s in (t_size, t_size, values.shape[:1], values.shape))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], output[4])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[1:5]
+    gradients = ops.composite_backward(*ctx.saved_tensors, *incoming, needs[0] or needs[1])
+    return None, *(g if needed else None for g, needed in zip(gradients, needs, strict=True)), None
+
+
+torch.library.register_autograd("raygrid::composite", _backward, setup_context=_save)
+torch.library.register_autograd(
+    "raygrid::composite_backward", lambda *_: refuse_derivative("second derivatives of composite")
+)
+
+
+@fake("distortion_loss")
+def _(offsets: Tensor, t_start: Tensor, t_end: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return weights.new_empty(offsets.shape[0] - 1), weights.new_empty(3, weights.shape[0])
+
+
+def _save_slopes(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+class _FinalSlopes(torch.autograd.Function):
+    """Ties slopes to what they depend on, so that differentiating them raises."""
+
+    @staticmethod
+    def forward(ctx: Any, slopes: Tensor, *sources: Tensor) -> Tensor:
+        return slopes.view_as(slopes)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> None:
+        refuse_derivative("second derivatives of distortion_loss")
+
+
+def _distortion_backward(ctx: Any, by_loss: Tensor | None, _: Tensor | None) -> Any:
+    if by_loss is None:
+        return None, None, None, None
+    slopes, offsets, *sources = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        slopes = _FinalSlopes.apply(slopes, *sources)
+    slots = torch.arange(slopes.shape[1], device=slopes.device)
+    # Spare slots fall on the padding.
+    owners = torch.searchsorted(offsets.contiguous(), slots, right=True)
+    by_weights, by_start, by_end = slopes * torch.nn.functional.pad(by_loss, (1, 1))[owners]
+    return None, by_start, by_end, by_weights
+
+
+torch.library.register_autograd(
+    "raygrid::distortion_loss", _distortion_backward, setup_context=_save_slopes
+)
+
+
+def _one_a_sample(name: str, tensor: Tensor, samples: Samples) -> Tensor:
+    count = samples.ray_index.shape[0]
+    flat = tensor[:, 0] if tensor.dim() == 2 and tensor.shape[1] == 1 else tensor
+    if flat.dim() != 1 or flat.shape[0] != count or not flat.is_floating_point():
+        found = f"{tensor.dtype} {list(tensor.shape)}"
+        raise ValueError(f"{name} must be floats of shape [{count}], one a sample, not {found}")
+    return flat
+
+
+def composite(
+    samples: Samples, density: Tensor, values: Tensor | None = None, min_transmittance: float = 0.0
+) -> Composited:
+    """Blends `values` [samples, ...] front to back, given each sample's `density` per unit of t.
+
+    A sample counts only if at least `min_transmittance` of the light reaches it. Every result has
+    gradients to the density, the values and the samples' t. Results are float32 or float64.
+
+    >>> one = torch.ones(1)
+    >>> samples = Samples.from_ray_index(torch.tensor([0]), one / 2, one * 1.5, rays=1)
+    >>> composite(samples, one, torch.tensor([[1.0, 0.5]])).values
+    tensor([[0.6321, 0.3161]])
+    """
+    density = _one_a_sample("density", density, samples)
+    values = density.new_empty(density.shape[0], 0) if values is None else values
+    if values.dim() == 0 or values.shape[0] != density.shape[0] or not values.is_floating_point():
+        found = f"{values.dtype} {list(values.shape)}"
+        raise ValueError(f"values must be floats of shape [{density.shape[0]}, ...], not {found}")
+    refuse_forward_mode(density, values, samples.t_start, samples.t_end)
+    real = working_dtype(density, values, samples.t_start)
+    rows = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    tensors = (t.to(real) for t in (samples.t_start, samples.t_end, density, rows))
+    blended, opacity, depth, *rest = ops.composite(samples.offsets, *tensors, min_transmittance)
+    batch = samples.batch_shape
+    return Composited(
+        blended.view(batch + values.shape[1:]), opacity.view(batch), depth.view(batch), *rest
+    )
+
+
+def distortion_loss(samples: Samples, weights: Tensor) -> Tensor:
+    """Mip-NeRF 360's regulariser for each ray, [*batch_shape], in units of t.
+
+    It is the sum of `w_i w_j |t_i - t_j|` over all pairs of midpoints, plus `w_i^2 length_i / 3`
+    for each sample, and is small when a ray's weight lies in one place.
+    """
+    weights = _one_a_sample("weights", weights, samples)
+    refuse_forward_mode(weights, samples.t_start, samples.t_end)
+    real = working_dtype(weights, samples.t_start)
+    tensors = (t.to(real) for t in (samples.t_start, samples.t_end, weights))
+    loss: Tensor = ops.distortion_loss(samples.offsets, *tensors)[0]
+    return loss.view(samples.batch_shape)

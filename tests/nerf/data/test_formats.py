@@ -1,0 +1,396 @@
+"""Every format of capture gives the same frames."""
+
+import json
+import os
+import re
+import shutil
+import struct
+import sys
+import unicodedata
+import warnings
+
+import numpy as np
+import pycolmap
+import pytest
+import torch
+from capture_files import (
+    FORMATS,
+    NAMES,
+    assert_cameras,
+    cameras,
+    write_capture,
+    write_colmap,
+    write_llff,
+    write_photos,
+    write_transforms,
+)
+from PIL import Image
+from typer.testing import CliRunner
+
+from raygrid import nerf
+from raygrid.cli import app
+from raygrid.nerf.data import diagram
+from raygrid.nerf.data.formats import listing, text
+
+pytestmark = pytest.mark.filterwarnings("error::raygrid.nerf.CaptureWarning")
+NAMED = FORMATS[:3]
+
+
+def inspect(*words):
+    return CliRunner().invoke(app, ["inspect", *map(str, words)], catch_exceptions=False)
+
+
+def edit(path, old, new):
+    content = path.read_text()
+    assert old in content
+    path.write_text(content.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_is_detected_from_its_folder_or_its_file(tmp_path, kind):
+    capture = nerf.load_capture(write_capture(tmp_path, kind))
+    assert capture.format == kind
+    assert [frame.path for frame in capture.frames] == [tmp_path / "images" / n for n in NAMES]
+    assert_cameras(capture)
+    assert_cameras(nerf.load_capture(capture.source))
+    assert_cameras(nerf.load_capture(tmp_path, downscale=2), zoom=0.5)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_only_the_reduced_photos_were_kept(tmp_path, kind):
+    shutil.rmtree(write_capture(tmp_path, kind) / "images")
+    write_photos(tmp_path / "images_4", size=(4, 3))
+    write_photos(tmp_path / "images_2", size=(8, 6))
+    assert_cameras(nerf.load_capture(tmp_path), zoom=0.5)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_photo_of_another_shape_is_named(tmp_path, kind):
+    write_photos(write_capture(tmp_path, kind) / "images", ["b.png"], (12, 16))
+    with pytest.raises(
+        nerf.CaptureError, match=r"b\.png.*is 12x16, which is not the shape of 16x12"
+    ):
+        nerf.load_capture(tmp_path)
+
+
+@pytest.mark.parametrize("kind", NAMED)
+@pytest.mark.parametrize(
+    ("listed", "stored"),
+    [
+        ("{} of my trip.png", "{} of my trip.png"),
+        ("{}é.png", unicodedata.normalize("NFD", "{}é.png")),
+        ("{}é.png", os.fsdecode("{}é.png".encode("cp1252"))),
+        ("Day/{}.PNG", "day/{}.png"),
+        ("day\\{}.png", "day/{}.png"),
+        ("{}", "{}.JPG"),
+        ("{}.v2", "{}.v2.png"),
+        ("{}.jpg", "{}.png"),
+        ("{}.jpg", "{}"),
+    ],
+)
+def test_spellings_of_names(tmp_path, kind, listed, stored):
+    shutil.rmtree(write_capture(tmp_path, kind, [listed.format(i) for i in range(3)]) / "images")
+    write_photos(tmp_path / "Images", [stored.format(i) for i in range(3)])
+    assert_cameras(nerf.load_capture(tmp_path))
+
+
+@pytest.mark.parametrize("root", ["C:\\Users\\me\\scan\\images\\", "/content/scan/images/"])
+def test_absolute_paths_from_another_machine(tmp_path, root):
+    write_photos(tmp_path / "images")
+    write_transforms(tmp_path, own={name: {"file_path": root + name} for name in NAMES})
+    assert_cameras(nerf.load_capture(tmp_path))
+
+
+@pytest.mark.parametrize("twins", [("A.png", "a.PNG"), ("a.jpg", "a.webp")])
+def test_a_name_that_fits_two_photos_is_refused(tmp_path, twins):
+    (write_capture(tmp_path, "transforms") / "images/a.png").unlink()
+    write_photos(tmp_path / "images", twins)
+    with pytest.raises(nerf.CaptureError, match=f"a.png could be {twins[0]} or {twins[1]}"):
+        nerf.load_capture(tmp_path)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_letter_case_of_the_files_of_poses_and_hidden_files(tmp_path, kind):
+    (write_capture(tmp_path, kind) / "images/._a.png").write_bytes(b"\0\5\26\7")
+    for path in sorted(tmp_path.rglob("*"), reverse=True):
+        path.rename(path.with_name(path.name.upper()))
+    capture = nerf.load_capture(tmp_path)
+    assert_cameras(capture)
+    assert not capture.skipped
+
+
+@pytest.mark.parametrize("kind", NAMED)
+def test_missing_photos_get_one_warning(tmp_path, kind):
+    for photo in write_capture(tmp_path, kind).glob("images/[bc].png"):
+        photo.unlink()
+    with pytest.warns(nerf.CaptureWarning, match="skipping 2 listed photos") as caught:
+        capture = nerf.load_capture(tmp_path)
+    assert (len(caught), len(capture.frames), len(capture.skipped)) == (1, 1, 2)
+    (tmp_path / "images/a.png").unlink()
+    with pytest.raises(nerf.CaptureError, match="none of its photos exist"):
+        nerf.load_capture(tmp_path)
+
+
+def test_a_renamed_file_of_transforms_is_found_unless_there_are_two(tmp_path):
+    (write_capture(tmp_path, "transforms") / "transforms.json").rename(
+        tmp_path / "transforms (1).json"
+    )
+    assert_cameras(nerf.load_capture(tmp_path))
+    (tmp_path / "transforms_old.json").touch()
+    with pytest.raises(nerf.CaptureError, match="name one of them"):
+        nerf.load_capture(tmp_path)
+
+
+def test_nerfstudios_lists_of_filenames_give_the_split(tmp_path):
+    write_photos(tmp_path / "images")
+    write_transforms(tmp_path, train_filenames=["images/a.png"], test_filenames=["./images/c.png"])
+    capture = nerf.load_capture(tmp_path)
+    assert [frame.path.name for frame in capture.train + capture.test] == ["a.png", "c.png"]
+    assert capture.skipped == (("images/b.png", "in none of the lists of filenames"),)
+
+
+@pytest.mark.parametrize(
+    ("model", "photos"),
+    [
+        ("sparse", "images"),
+        ("sparse/1", "input"),
+        ("colmap/sparse/0", "images"),
+        ("colmap_text", "images"),
+        ("dense/sparse", "dense/images"),
+        ("sparse/0", "."),
+        (".", "images"),
+    ],
+)
+def test_colmap_layouts(tmp_path, model, photos):
+    write_photos(tmp_path / "images", size=(3, 5))  # Before undistorting, if they are not replaced.
+    if photos in ("input", "."):
+        shutil.rmtree(tmp_path / "images")
+    write_photos(tmp_path / photos)
+    write_colmap(tmp_path / model)
+    for path in (tmp_path, tmp_path / model):
+        assert_cameras(nerf.load_capture(path))
+
+
+def test_colmap_takes_no_photos_from_the_capture_next_door(tmp_path):
+    write_photos(tmp_path / "images")
+    write_colmap(tmp_path / "other/sparse/0")
+    with pytest.raises(nerf.CaptureError, match="none of its photos exist"):
+        nerf.load_capture(tmp_path / "other")
+
+
+def test_colmaps_largest_model_is_used_and_other_photos_are_listed(tmp_path):
+    write_photos(tmp_path / "images", [*NAMES, "d.png"])
+    write_colmap(tmp_path / "sparse/0", ["d.png"])
+    write_colmap(tmp_path / "sparse/1")
+    capture = nerf.load_capture(tmp_path)
+    assert_cameras(capture)
+    assert capture.skipped == (("d.png", listing.UNLISTED),)
+    near, far = capture.frames[0].depth_range
+    assert 3.3 < near < 4.1 < far < 4.9
+
+
+def test_a_colmap_rig_gives_each_of_its_cameras_a_pose(tmp_path):
+    options = pycolmap.SyntheticDatasetOptions(
+        num_rigs=1, num_cameras_per_rig=2, num_frames_per_rig=2
+    )
+    model = pycolmap.synthesize_dataset(options)
+    model.write_binary(tmp_path)
+    images = sorted(model.images.values(), key=lambda image: image.name)
+    write_photos(tmp_path / "images", [image.name for image in images])
+    point = np.array([0.3, -0.2, 0.1])
+    for frame, image in zip(nerf.load_capture(tmp_path).frames, images, strict=True):
+        pixel = frame.camera.project(torch.from_numpy(point)) * image.camera.width / 16
+        assert np.allclose(pixel, image.project_point(point))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace("\n", " \n\n").replace(" ", "\t ").lower().encode("cp1252"),
+        lambda text: re.sub(r"(?m)^.* -1 $\n", "", text).encode(),
+    ],
+)
+def test_colmap_text_as_editors_save_it(tmp_path, save):
+    write_capture(tmp_path, "COLMAP text", ["á.png", "é.png", "í.png"])
+    for file in tmp_path.glob("sparse/0/*.txt"):
+        file.write_bytes(save(file.read_text("utf-8")))
+    assert_cameras(nerf.load_capture(tmp_path))
+
+
+@pytest.mark.parametrize("kind", ["COLMAP binary", "COLMAP text"])
+def test_colmap_needs_only_cameras_and_images(tmp_path, kind):
+    for file in write_capture(tmp_path, kind).glob("sparse/0/[prf]*"):
+        file.unlink()
+    capture = nerf.load_capture(tmp_path)
+    assert_cameras(capture)
+    assert capture.frames[0].depth_range is None
+
+
+@pytest.mark.parametrize("name", ["cameras.bin", "images.bin", "points3D.bin"])
+@pytest.mark.parametrize(
+    "change", [lambda b: b[:-1], lambda b: b[:20], lambda b: b"", lambda b: b"\xff" * 8 + b[8:]]
+)
+def test_a_damaged_binary_model_is_named(tmp_path, name, change):
+    file = write_capture(tmp_path, "COLMAP binary") / "sparse/0" / name
+    file.write_bytes(change(file.read_bytes()))
+    with pytest.raises(nerf.CaptureError, match=f"{name}: truncated, damaged"):
+        nerf.load_capture(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("cameras.txt", " 20 ", " 20,5 ", "line 4: the lens has 20,5"),
+        ("cameras.txt", " 20 ", " ", "line 4: SIMPLE_PINHOLE has 3 parameters, not 2"),
+        ("cameras.txt", " 20 ", " -20 ", "must be positive"),
+        ("cameras.txt", "SIMPLE_PINHOLE", "PINHOL", "no camera model named PINHOL"),
+        ("cameras.txt", "\n2 ", "\n1 ", "same number"),
+        ("images.txt", " 1 a.png", " 7 a.png", "camera 7, which is not in cameras.txt"),
+        ("images.txt", " 1 a.png", " a.png", "line 5: expected IMAGE_ID"),
+        ("images.txt", "\n1 0.", "\n1 9.", "quaternion"),
+    ],
+)
+def test_a_bad_line_of_a_text_model_is_named(tmp_path, name, old, new, cause):
+    edit(write_capture(tmp_path, "COLMAP text") / "sparse/0" / name, old, new)
+    with pytest.raises(nerf.CaptureError, match=cause):
+        nerf.load_capture(tmp_path)
+
+
+def test_llff_serves_when_colmaps_photos_are_gone(tmp_path):
+    write_colmap(tmp_path / "sparse/0", ["IMG_1.JPG", "IMG_2.JPG", "IMG_3.JPG"])
+    write_llff(tmp_path)
+    write_photos(tmp_path / "images_2", size=(8, 6))
+    capture = nerf.load_capture(tmp_path)
+    assert_cameras(capture, zoom=0.5)
+    assert (capture.format, capture.frames[0].depth_range) == ("LLFF", (3, 6))
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"),
+    [
+        (np.ones((4, 17)), "4 poses, one for each photo by name, but images has 3 photos"),
+        (np.ones((3, 15)), r"17 numbers for each photo, not float64 of shape \[3, 15\]"),
+        (np.full((3, 17), np.nan), r"row 0 \(a.png\).*not finite"),
+        (np.full((3, 17), None), "not a whole NumPy array of numbers"),
+    ],
+)
+def test_bad_llff_poses_are_named(tmp_path, array, cause):
+    np.save(write_capture(tmp_path, "LLFF") / "poses_bounds.npy", array)
+    with pytest.raises(nerf.CaptureError, match=f"poses_bounds.npy: .*{cause}"):
+        nerf.load_capture(tmp_path)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_the_limit_on_photos(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(listing, "MAX_PHOTOS", 3)
+    assert_cameras(nerf.load_capture(write_capture(tmp_path, kind)))
+    monkeypatch.setattr(listing, "MAX_PHOTOS", 2)
+    with pytest.raises(nerf.CaptureError, match="3 photos are beyond the limit of 2"):
+        nerf.load_capture(tmp_path)
+
+
+def test_the_limits_on_json(tmp_path):
+    write_photos(tmp_path / "images")
+    write_transforms(tmp_path, note=json.loads("[" * 99 + "]" * 99))
+    assert_cameras(nerf.load_capture(tmp_path))
+    write_transforms(tmp_path, note=json.loads("[" * 100 + "]" * 100))
+    with pytest.raises(nerf.CaptureError, match="nested too deeply, beyond 100 levels"):
+        nerf.load_capture(tmp_path)
+    os.truncate(tmp_path / "transforms.json", text.MAX_JSON_BYTES + 1)
+    with pytest.raises(nerf.CaptureError, match="limit of 256 MiB"):
+        nerf.load_capture(tmp_path)
+
+
+def test_the_limit_on_pixels_admits_a_phones_largest_photo(tmp_path):
+    photo = write_capture(tmp_path, "transforms") / "images/a.png"
+    pillows_limit = Image.MAX_IMAGE_PIXELS
+
+    def claim(width, height):
+        Image.new("RGB", (4, 3)).save(photo, "BMP")
+        content = photo.read_bytes()
+        photo.write_bytes(content[:18] + struct.pack("<2i", width, height) + content[26:])
+
+    claim(16320, 12240)
+    assert nerf.load_capture(tmp_path).frames[0].camera.width == 16320
+    claim(20000, 15000)
+    with pytest.raises(nerf.CaptureError, match=r"a\.png.*20000x15000 is beyond the limit"):
+        nerf.load_capture(tmp_path)
+    assert pillows_limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize("kind", ["transforms", "COLMAP binary", "LLFF"])
+def test_the_work_of_loading_is_linear_in_the_photos(tmp_path, kind):
+    def calls(count):
+        folder = write_capture(tmp_path / str(count), kind, [f"{i:04d}.png" for i in range(count)])
+        for photo in (folder / "images").iterdir():  # So that no name is found at the first try.
+            photo.rename(photo.with_suffix(".JPG"))
+        if kind == "transforms":  # As many again that are missing, from a folder as large.
+            document = json.loads((folder / "transforms.json").read_text())
+            for frame in list(document["frames"]):
+                frame["file_path"] = frame["file_path"].removeprefix("images/")
+                document["frames"].append(frame | {"file_path": "lost " + frame["file_path"]})
+            folder /= "images"
+            (folder / "transforms.json").write_text(json.dumps(document))
+        total = 0
+
+        def note(*_):
+            nonlocal total
+            total += 1
+
+        sys.setprofile(note)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", nerf.CaptureWarning)
+                assert len(nerf.load_capture(folder).frames) == count
+        finally:
+            sys.setprofile(None)
+        return total
+
+    calls(1)
+    assert calls(200) < 10.2 * calls(20)
+
+
+def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch):
+    write_capture(tmp_path / "posed", "COLMAP binary")
+    write_photos(tmp_path / "bare")
+    monkeypatch.setitem(sys.modules, "pycolmap", None)
+    for name in ("posed", "bare"):
+        result = inspect(tmp_path / name)
+        assert result.exit_code == 1
+        assert result.stderr.endswith("-m pip install 'raygrid[colmap]'\n")
+        assert len(result.stderr.splitlines()) == 1
+    assert sorted(os.listdir(tmp_path / "bare")) == list(NAMES)
+
+
+def test_inspect_says_what_it_found_and_skipped(tmp_path):
+    (write_capture(tmp_path, "COLMAP text") / "images/c.png").rename(tmp_path / "images/z.png")
+    write_photos(tmp_path / "masks", ["a.png.png"])
+    lines = inspect(tmp_path).stdout.splitlines()
+    assert lines[0] == f"format: COLMAP text, with poses from {tmp_path}/sparse/0/images.txt"
+    assert "masks: 1 of 2 photos" in lines
+    assert lines[-2:] == [
+        "skipped, listed but missing: 1 (c.png)",
+        "skipped, not in the model: 1 (z.png)",
+    ]
+    found = json.loads(inspect(tmp_path, "--json").stdout)
+    assert found["skipped"][0] == {"name": "c.png", "reason": "listed but missing"}
+    assert [frame["mask"] for frame in found["frames"]] == [f"{tmp_path}/masks/a.png.png", None]
+    assert np.allclose(found["frames"][1]["camera_to_world"], cameras()[1].camera_to_world)
+
+
+@pytest.mark.parametrize(("count", "colours"), [(1, 1), (3, 2)])
+def test_inspect_draws_the_cameras(tmp_path, count, colours):
+    write_capture(tmp_path, "COLMAP binary", NAMES[:count])
+    assert inspect(tmp_path, "--draw", tmp_path / "new/cameras.png").exit_code == 0
+    with Image.open(tmp_path / "new/cameras.png") as picture:
+        # Without the titles and the key.
+        panels = np.split(np.asarray(picture, int)[40:-60], 3, axis=1)
+    for panel in panels:
+        drawn = [
+            np.abs(panel - c).sum(2).min() < 30 for c in (diagram.TRAIN_COLOUR, diagram.TEST_COLOUR)
+        ]
+        assert sum(drawn) == colours
+    assert "part of the capture" in inspect(tmp_path, "--draw", tmp_path / "images/a.png").stderr
+    assert "must name a .png" in inspect(tmp_path, "--draw", tmp_path / "cameras.pdf").stderr

@@ -1,0 +1,219 @@
+import json
+import math
+import os
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from raygrid import nerf
+from raygrid.nerf.runs.checkpoint import FILE_NAME, load_checkpoint, save_checkpoint
+
+SETTINGS = nerf.Settings(seed=5, sample_budget=2048)
+
+
+@pytest.fixture(scope="module")
+def run(small_capture, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return nerf.train(small_capture, out, steps=3, downscale=4, device="cpu", settings=SETTINGS)
+
+
+@pytest.fixture
+def path(run, tmp_path):
+    return shutil.copy(run.folder / FILE_NAME, tmp_path / FILE_NAME)
+
+
+def rewrite(path, changes):
+    """Sets tensors, metadata, or values within the metadata's JSON by "a/b/c". None deletes."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    parts = {name: json.loads(metadata[name]) for name in ("space", "shape", "run")}
+    for place, value in changes.items():
+        *steps, key = place.split("/")
+        target = parts if steps else tensors if key in tensors else metadata
+        for step in steps:
+            target = target[int(step) if isinstance(target, list) else step]
+        if value is None:
+            del target[key]
+        else:
+            target[key] = value(target[key]) if callable(value) else value
+    save_file(tensors, path, metadata | {name: json.dumps(part) for name, part in parts.items()})
+
+
+def test_a_checkpoint_holds_the_field_and_its_cameras(run, path):
+    checkpoint = load_checkpoint(path)
+    assert (checkpoint.record.settings, checkpoint.record.steps) == (SETTINGS, 3)
+    assert checkpoint.state == {}
+    for camera, frame in zip(checkpoint.train_cameras, run.capture.train, strict=True):
+        assert camera.camera_to_world.equal(frame.camera.camera_to_world)
+        assert (camera.width, camera.height, camera.lens()) == (12, 12, frame.camera.lens())
+    view = checkpoint.field.render(checkpoint.test_cameras[0])
+    assert all(map(torch.equal, view, run.field.render(run.capture.test[0].camera)))
+
+
+def test_a_run_opens_in_a_folder_whose_name_is_not_utf8(run, tmp_path):
+    folder = shutil.copytree(run.folder, tmp_path / os.fsdecode("café".encode("cp1252")))
+    assert load_checkpoint(folder).field.parameters.equal(run.field.parameters)
+
+
+def test_version_1_as_documented_opens_and_renders(tmp_path, device):
+    """Stands for users' stored files, so it must never be edited to follow the code."""
+    level = {"scale": 1.0, "rows": 32, "last_vertex": 2, "hashed": False, "multipliers": [1, 3, 9]}
+    levels = [level | {"first_row": 32 * index} for index in range(8)]
+    parts = {
+        "space": {
+            "centre": [10, 20, 30],
+            "scale": 2.0,
+            "half_size": [1, 1, 1],
+            "levels": 1,
+            "camera_distance": 3.0,
+        },
+        "shape": {"levels": levels, "occupancy_resolution": 64, "step": 0.01, "cone": 0, "near": 0},
+        "run": {
+            "capture": "/photos",
+            "downscale": 1,
+            "test_every": 8,
+            "settings": {"seed": 7},
+            "budget": {"seconds": None, "steps": 1},
+            "steps": 1,
+            "seconds": 0.5,
+            "device": "cpu",
+        },
+    }
+    # One path through the layers carries the table's 1 to a log density of -1, and red's logit.
+    layers = [torch.zeros(size) for size in ((64, 32), (16, 64), (64, 32), (64, 64), (3, 64))]
+    for layer, weight in zip(layers, (1, -1, -1, 1, 2), strict=True):
+        layer[0, 0] = weight
+    camera = [[1, 0, 0, 10, 0, 1, 0, 20, 0, 0, 1, 36, 1, 1, 1, 1, 0.5, 0.5, 0, 0, 0, 0, 0]]
+    tensors = {
+        "parameters": torch.cat([*(layer.flatten() for layer in layers), torch.ones(256 * 4)]),
+        "bricks": torch.full((16**3,), -1),
+        "train_cameras": torch.tensor(camera, dtype=torch.float64),
+        "test_cameras": torch.tensor(camera, dtype=torch.float64),
+    }
+    metadata = {name: json.dumps(part) for name, part in parts.items()}
+    metadata |= {"format": "raygrid-field", "format_version": "1"}
+    save_file(tensors, tmp_path / FILE_NAME, metadata)
+    checkpoint = load_checkpoint(tmp_path, device)
+    view = checkpoint.field.render(checkpoint.test_cameras[0], (0, 0, 0))
+    opacity = 1 - math.exp(-2 / math.e)
+    colour = [opacity / (1 + math.exp(-2)), opacity / 2, opacity / 2]
+    depth = 2 * ((2 + math.e) - (4 + math.e) * (1 - opacity))
+    assert view.colour.flatten().tolist() == pytest.approx(colour, rel=0.01)
+    assert (view.opacity.item(), view.depth.item()) == pytest.approx((opacity, depth), rel=0.01)
+    assert checkpoint.record.settings == nerf.Settings(seed=7)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({"run/settings/seed": None}, nerf.Settings(sample_budget=2048)),
+        ({"run/settings/seed": "of another kind"}, nerf.Settings(sample_budget=2048)),
+        ({"run/settings/sample_budget": -1}, nerf.Settings(seed=5)),
+        ({"run/settings/sample_budget": 2048.5}, nerf.Settings(seed=5)),
+        ({"run/settings/learning_rate": 1e300}, SETTINGS),
+        ({"run/settings": {}}, nerf.Settings()),
+        ({"run/settings/since_removed": [1, 2]}, SETTINGS),
+        ({"run/note": 1, "run/budget/joules": 2, "note": "text"}, SETTINGS),
+    ],
+)
+def test_another_releases_settings_open_and_resume(run, path, changes, settings):
+    rewrite(path, changes)
+    checkpoint = load_checkpoint(path)
+    assert checkpoint.record.settings == settings
+    assert checkpoint.field.parameters.equal(run.field.parameters)
+    resumed = nerf.train(run.capture.path, path.parent, steps=4, resume=True, device="cpu")
+    assert resumed.metrics["steps"] == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"format": None}, "not a raygrid checkpoint"),
+        ({"format_version": "2"}, "format version 2.*upgrade raygrid"),
+        ({"format_version": None}, "no format version"),
+        ({"bricks": None}, "lacks 'bricks'"),
+        ({"bricks": lambda t: t[1:]}, "bricks is not"),
+        ({"parameters": lambda t: t.half()}, "parameters is not torch.float32"),
+        ({"parameters": lambda t: t * math.nan}, "not all finite"),
+        ({"test_cameras": lambda t: t[:0]}, "rows of 23"),
+        ({"train_cameras": lambda t: t * 0}, "singular"),
+        ({"training.first_moments": None}, "lacks 'training.first_moments'"),
+        ({"training.second_moments": lambda t: t - 1}, "training state"),
+        ({"training.figures": lambda t: t * 0}, "training state"),
+        ({"space/scale": 0}, "no size"),
+        ({"space/scale": math.inf}, "Infinity"),
+        ({"space/half_size": [1, 1]}, "damaged"),
+        ({"space/levels": 10**9}, "bricks is not"),
+        ({"shape/step": 1e-12}, "step is too short"),
+        ({"shape/step": 1e30}, "step is too long"),
+        ({"space/levels": True}, "not a whole number"),
+        ({"run/seconds": 10**400}, "its description holds 1000"),
+        ({"training.figures": lambda t: t.clamp_min(2**31 - 1)}, "training state"),
+        ({"shape/near": "x"}, "damaged"),
+        ({"shape/occupancy_resolution": float}, "damaged"),
+        ({"space/centre": ["a", 1, 2]}, "damaged"),
+        ({"shape/levels": []}, "damaged"),
+        ({"shape/levels/0/rows": 2**30}, "damaged"),
+        ({"shape/levels/0/first_row": -8}, "damaged"),
+        ({"run/downscale": 1.5}, "impossible number"),
+        ({"run/capture": 3}, "names no capture"),
+    ],
+)
+def test_a_changed_checkpoint_is_refused(path, changes, cause):
+    rewrite(path, changes)
+    with pytest.raises(nerf.CheckpointError, match=f"{FILE_NAME}: .*{cause}") as caught:
+        load_checkpoint(path, with_state=True)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, 100_000, -1])
+def test_a_truncated_checkpoint_is_refused(path, length):
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(nerf.CheckpointError, match=f"{FILE_NAME}: truncated"):
+        nerf.load_field(path, "cpu")
+
+
+def test_a_header_with_a_changed_digit_is_refused_or_renders(path):
+    content, rng, refused = path.read_bytes(), random.Random(0), 0
+    header = range(8, 8 + int.from_bytes(content[:8], "little"))
+    for place in rng.sample([i for i in header if chr(content[i]).isdigit()], 40):
+        path.write_bytes(content[:place] + rng.choice("09-e").encode() + content[place + 1 :])
+        try:
+            checkpoint = load_checkpoint(path)
+        except nerf.CheckpointError:
+            refused += 1
+        else:
+            assert checkpoint.field.render(checkpoint.test_cameras[0]).colour.isfinite().all()
+    assert refused > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(OSError(28, "No space left"), nerf.CheckpointError), (KeyboardInterrupt, KeyboardInterrupt)],
+)
+def test_a_write_that_fails_leaves_the_old_checkpoint(path, monkeypatch, fault, raised):
+    def write_half(tensors, target, metadata):
+        target.write_bytes(b"half")
+        raise fault
+
+    before = path.read_bytes()
+    monkeypatch.setattr("raygrid.nerf.runs.checkpoint.save_file", write_half)
+    with pytest.raises(raised):
+        save_checkpoint(path, load_checkpoint(path))
+    assert path.read_bytes() == before
+    assert os.listdir(path.parent) == [FILE_NAME]
+
+
+def test_a_checkpoint_is_as_readable_as_other_new_files(path):
+    checkpoint = load_checkpoint(path)
+    save_checkpoint(path, replace(checkpoint, record=replace(checkpoint.record, steps=9)))
+    other = path.with_name("other")
+    other.touch()
+    assert path.stat().st_mode == other.stat().st_mode
+    assert load_checkpoint(path).record.steps == 9

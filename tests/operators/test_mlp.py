@@ -1,0 +1,183 @@
+import copy
+
+import pytest
+import torch
+from helpers import assert_near, exact, gradients
+from torch import nn
+
+from raygrid import FusedMLP, reference
+from raygrid.nn.mlp import ACTIVATIONS, _fuses
+
+# Rounding flips some ReLUs, so 16-bit gradients are looser than 16-bit values.
+TOLERANCES = {
+    torch.float64: (1e-12, 1e-12),
+    torch.float32: (1e-5, 1e-4),
+    torch.float16: (3e-3, 5e-2),
+    torch.bfloat16: (3e-2, 2e-1),
+}
+
+
+def make_mlp(device, dtype, *sizes, **options):
+    stored = torch.float64 if dtype == torch.float64 else torch.float32
+    mlp = FusedMLP(*sizes, **options, precision=dtype, device=device, dtype=stored)
+    if mlp.biases is not None:
+        nn.init.normal_(mlp.biases, std=0.2)
+    return mlp
+
+
+def check_against_oracle(mlp, x, tolerances):
+    x.requires_grad_()
+    y = mlp(x)
+    incoming = torch.randn_like(y)
+    twin, x64 = copy.deepcopy(mlp).cpu().double(), exact(x)
+    expected = reference.mlp(twin.layers(), x64, mlp.activation, mlp.output_activation)
+    assert_near(y, expected, tolerances[0])
+    found = gradients(y, (x, *mlp.parameters()), incoming)
+    wanted = gradients(expected, (x64, *twin.parameters()), incoming)
+    for actual, right in zip(found, wanted, strict=True):
+        assert_near(actual, right, tolerances[1])
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (32, 16, 64, 2),
+        (3, 1, 16, 1),
+        (7, 3, 64, 1),
+        (63, 5, 50, 3),
+        (31, 3, 32, 3),
+        (50, 70, 128, 2),
+        (80, 130, 48, 1),
+        (16, 4, 128, 6),
+        (5, 2, 64, 0),
+    ],
+    ids=str,
+)
+def test_matches_oracle(device, sizes, bias, dtype):
+    mlp = make_mlp(device, dtype, *sizes, bias=bias)
+    x = torch.randn(1003, sizes[0], device=device, dtype=mlp.weights.dtype)
+    assert mlp(x).dtype == dtype
+    check_against_oracle(mlp, x, TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("activation", list(ACTIVATIONS))
+def test_activations_match_oracle(device, activation, dtype):
+    options = {"bias": True, "activation": activation, "output_activation": activation}
+    mlp = make_mlp(device, dtype, 20, 5, 40, 2, **options)
+    mlp.weights.data *= 0.2 if activation == "exp" else 1
+    tolerances = TOLERANCES[dtype]
+    smooth = "relu" not in activation
+    x = torch.randn(500, 20, device=device, dtype=dtype)
+    check_against_oracle(mlp, x, (tolerances[0], 2 * tolerances[0]) if smooth else tolerances)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("width", "bias"), [(16, True), (32, True), (64, False), (64, True), (128, True)]
+)
+def test_small_integers_are_exact_over_many_rows(device, width, bias, dtype):
+    """No rounding can hide a misplaced element, in any round of any block."""
+    mlp = make_mlp(device, dtype, 32, 16, width, 2, bias=bias)
+    for parameter in mlp.parameters():
+        parameter.data = torch.randint_like(parameter, -1, 2) * (torch.rand_like(parameter) < 0.15)
+    x = torch.randint(-1, 2, (70_001, 32), device=device).float().requires_grad_()
+    incoming = torch.randint(-1, 2, (70_001, 16), device=device)
+    twin, x64 = copy.deepcopy(mlp).double(), x.detach().double().requires_grad_()
+    y, expected = mlp(x), reference.mlp(twin.layers(), x64)
+    found = y, *gradients(y, (x, *mlp.parameters()), incoming)
+    wanted = expected, *gradients(expected, (x64, *twin.parameters()), incoming)
+    # Layer by layer, as on older cards, PyTorch rounds the parameters' gradients to 16 bits.
+    exact_count = len(found) if _fuses(x.device, mlp._shape, dtype) else 2
+    for index, (actual, right) in enumerate(zip(found, wanted, strict=True)):
+        if index < exact_count:
+            assert torch.equal(actual.double(), right)
+        else:
+            assert_near(actual, right, TOLERANCES[dtype][0])
+
+
+def test_first_and_second_derivatives(device):
+    mlp = make_mlp(device, torch.float64, 3, 2, 4, 2, bias=True, activation="softplus")
+
+    def run(x, weights, biases):
+        return torch.func.functional_call(mlp, {"weights": weights, "biases": biases}, x)
+
+    inputs = torch.randn(5, 3, device=device).double().requires_grad_(), mlp.weights, mlp.biases
+    assert torch.autograd.gradcheck(run, inputs)
+    assert torch.autograd.gradgradcheck(run, inputs)
+
+
+def test_second_derivatives_in_half(device):
+    mlp = make_mlp(device, torch.float16, 3, 1, 32, 2, activation="tanh")
+    twin = copy.deepcopy(mlp).double()
+    twin.precision = None
+    x = torch.randn(200, 3, device=device, requires_grad=True)
+    for network in (mlp, twin):
+        (slope,) = torch.autograd.grad(network(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_near(mlp.weights.grad, twin.weights.grad, 1e-2)
+
+
+def test_large_activations_stay_finite_in_wide_types(device):
+    for dtype in (torch.bfloat16, torch.float32):
+        mlp = make_mlp(device, dtype, 16, 1, 16, 1)
+        nn.init.constant_(mlp.weights, 64.0)
+        assert mlp(torch.full((1, 16), 128.0, device=device)).item() == 2**27
+
+
+def test_shapes_and_bad_rows(device):
+    mlp = make_mlp(device, torch.float16, 8, 3)
+    empty = mlp(torch.zeros(0, 8, device=device))
+    assert empty.shape == (0, 3)
+    empty.sum().backward()
+    assert not mlp.weights.grad.any()
+    x = torch.randn(5, 4, 16, device=device).transpose(0, 1)[..., ::2]
+    clean = mlp(x)
+    assert torch.equal(clean, mlp(x.reshape(-1, 8)).view(4, 5, 3))
+    x[2, 1, 0] = float("nan")
+    assert (mlp(x) != clean).any(-1).nonzero().tolist() == [[2, 1]]
+    with pytest.raises(ValueError, match=r"x must have shape \[\.\.\., 8\]"):
+        mlp(x[..., :7])
+
+
+def test_dtype_follows_autocast_and_the_input(device):
+    mlp, x = FusedMLP(8, 3, device=device), torch.randn(4, 8, device=device)
+    assert mlp(x).dtype == torch.float32
+    assert mlp(x.half()).dtype == torch.float16
+    with torch.autocast(device, torch.bfloat16):
+        assert mlp(x).dtype == torch.bfloat16
+    assert mlp.half()(x).dtype == torch.float16
+
+
+def test_converts_to_and_from_sequential(device):
+    layers = nn.Linear(5, 24), nn.SiLU(True), nn.Linear(24, 24, False), nn.SiLU(), nn.Linear(24, 2)
+    sequential = nn.Sequential(*layers, nn.Sigmoid()).to(device)
+    mlp, x = FusedMLP.from_sequential(sequential), torch.randn(9, 5, device=device)
+    assert_near(mlp(x), sequential(x))
+    assert_near(mlp.to_sequential()(x), sequential(x))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        (nn.Linear(4, 8), nn.LeakyReLU(0.2), nn.Linear(8, 1)),
+        (nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1)),
+        (nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)),
+        (nn.ReLU(), nn.Linear(4, 8)),
+    ],
+)
+def test_refuses_a_sequential_that_it_would_change(layers):
+    with pytest.raises(ValueError, match="sequential"):
+        FusedMLP.from_sequential(nn.Sequential(*layers))
+
+
+def test_gradient_with_a_graph_when_the_input_depends_on_the_weights(device):
+    mlp = make_mlp(device, torch.float16, 3, 3, 16, 2, activation="tanh")
+    x = torch.randn(50, 3, device=device)
+    plain, with_graph = (
+        torch.autograd.grad(mlp(mlp(x)).sum(), mlp.weights, create_graph=flag)[0]
+        for flag in (False, True)
+    )
+    assert_near(with_graph, plain, 1e-2)

@@ -1,0 +1,197 @@
+"""What each rank does in test_ranks.py. It leaves its findings in FOLDER/RANK.pt."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+import raygrid
+from raygrid import nerf
+from raygrid.cli import app
+from raygrid.nerf.data import photos as photos_module
+from raygrid.nerf.runtime.ranks import join_ranks
+from raygrid.nerf.training.exposure import Exposures
+
+SETTINGS = nerf.Settings(sample_budget=4096)
+STEPS = 192
+MIXED_SETTINGS = nerf.Settings(sample_budget=8192, log2_table_size=12)
+
+
+class Model(nn.Module):
+    """Every public module that has state."""
+
+    def __init__(self):
+        super().__init__()
+        self.occupancy = raygrid.OccupancyGrid([-1, -1, -1, 1, 1, 1], 8)
+        self.grid = raygrid.HashGrid(3, 4, 2, 8, 4, 32)
+        self.mlp = raygrid.FusedMLP(8, 4, 16, 1, bias=True, precision=torch.float32)
+        nn.init.uniform_(self.grid.table, -1, 1)
+
+    def forward(self, origins):
+        directions = origins.new_tensor([0, 0, 1]).expand_as(origins)
+        samples = self.occupancy.march(origins, directions, step=0.2)
+        raw = self.mlp(self.grid(samples.positions(origins, directions) / 2 + 0.5))
+        blend = raygrid.composite(samples, raygrid.truncated_exp(raw[:, 0]), raw[:, 1:].sigmoid())
+        return (blend.values - 0.3).square().mean()
+
+
+def make_model(seed, device):
+    torch.manual_seed(seed)
+    model = Model()
+    model.occupancy.occupied = torch.rand(8, 8, 8) < 0.7
+    return model.to(device)
+
+
+def fit_model(model, part, device):
+    """Three steps on `part` of each batch. In the second, the last half's rays all miss."""
+    optimizer = torch.optim.SGD(model.parameters(), 5.0)
+    generator = torch.Generator().manual_seed(0)
+    for step in range(3):
+        origins = torch.rand(16, 3, generator=generator) * 2 - torch.tensor([1, 1, 4])
+        origins[8:, 0] += 5 * (step == 1)
+        optimizer.zero_grad()
+        model(origins[part].to(device)).backward()
+        optimizer.step()
+
+
+def modules(ranks):
+    model = make_model(ranks.rank, ranks.device)
+    parallel = nn.parallel.DistributedDataParallel(
+        model, process_group=ranks.device_group, gradient_as_bucket_view=True
+    )
+    each = 16 // ranks.count
+    fit_model(parallel, slice(each * ranks.rank, each * (ranks.rank + 1)), ranks.device)
+    fitted = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer = raygrid.FusedAdam(model.parameters())
+    for _ in range(2):
+        parallel(torch.rand(8, 3, device=ranks.device) - 0.5).backward()
+        optimizer.step()
+    return {"sgd": fitted, "adam": model.state_dict()}
+
+
+def mixed_frames(capture):
+    """Five photos, so that shares are uneven."""
+    return nerf.load_capture(capture, downscale=2).train[:5]
+
+
+def snapshot(trainer):
+    field, state = trainer.field, trainer.state
+    tensors = field.parameters, field.bricks, state["density"], state["second_moments"]
+    tensors += (state["exposures"],)
+    figures = trainer.figures()
+    counts = figures.step, figures.skipped_steps, float(trainer.control[1])
+    return [tensor.cpu().clone() for tensor in tensors], counts
+
+
+def steps(ranks, capture):
+    frames = mixed_frames(capture)
+    photos = nerf.PhotoSet(ranks.share(frames))
+    settings = replace(MIXED_SETTINGS, seed=3, distortion_steps=1)
+    trainer = nerf.Trainer(photos, ranks.device, settings, ranks=ranks)
+    found = {"space": trainer.field.space, "settings": settings}
+    exposures = Exposures(5, ranks.share(range(5)), ranks.device, ranks)
+    for row, photo in zip(exposures.own, ranks.share(range(5)), strict=True):
+        row[3:6], row[6:] = 2 - photo, 9
+    exposures.refit(torch.ones(1, device=ranks.device), 1.0)
+    found["refitted"] = exposures.table[:, 0].cpu(), exposures.own[:, 0].cpu()
+    trainer.train(steps=40)
+
+    trainer.compute_gradients()
+    found["gains"] = trainer.exposures.table[:, :3].cpu().clone()
+    found["field"] = (
+        trainer.field.parameters.cpu().clone(),
+        trainer.field.bricks.cpu().clone(),
+    )
+    found["shape"], found["rays"] = (
+        trainer.field.shape,
+        trainer.rays[: trainer.figures().rays].clone(),
+    )
+    found["gradient"] = (trainer.gradients * trainer.control[2]).cpu()
+    trainer.apply_gradients()
+    trainer.steps += 1
+
+    found["before_overflow"] = snapshot(trainer)
+    if ranks.rank == ranks.count - 1:
+        trainer.settings = replace(settings, distortion_weight=1e38)
+        trainer.state["figures"].copy_(trainer.figures()._replace(loss_scale=2.0**20).as_words())
+    trainer.train(steps=42)
+    found["after_overflow"] = snapshot(trainer)
+
+    trainer.settings = settings
+    trainer.state["figures"].copy_(trainer.figures()._replace(loss_scale=128.0).as_words())
+    trainer.seconds += 0.1 * ranks.rank  # Clocks disagree, and one rank is slower.
+    for _ in trainer.run(nerf.training.trainer.Budget(ranks.greatest(trainer.seconds) + 0.3)):
+        time.sleep(0.01 * ranks.rank)
+    found["timed"] = snapshot(trainer)
+    return found
+
+
+def whole_run(ranks, capture, folder):
+    read, decode = [], photos_module._decode
+    photos_module._decode = lambda frame, *rest: read.append(frame.path) or decode(frame, *rest)
+
+    def interrupt(progress):
+        if progress.figures.step >= 32 and ranks.rank == ranks.count - 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    options, message = {"device": ranks.device, "steps": STEPS}, None
+    try:
+        nerf.train(capture, folder / "run", settings=SETTINGS, on_progress=interrupt, **options)
+    except KeyboardInterrupt as stop:
+        message = str(stop)
+    run = nerf.train(capture, folder / "run", resume=True, **options)
+    photos_module._decode = decode
+    field = run.field.parameters.cpu(), run.field.bricks.cpu()
+    return {"interrupt": message, "read": set(read), "field": field, "metrics": run.metrics}
+
+
+def commands(ranks, capture, folder):
+    def invoke(*words):
+        result = CliRunner().invoke(app, [*map(str, words), "--device", ranks.device.type])
+        return result.exit_code, result.stdout, result.stderr
+
+    def spoil():
+        shutil.copytree(capture, folder / "spoilt")
+        photo = folder / "spoilt/images/002.png"
+        photo.write_bytes(photo.read_bytes()[:300])
+
+    ranks.from_rank(0, spoil)
+    run, tiny = folder / "run", ("--steps", 2, "--downscale", 4)
+    saved, save = [], nerf.render.output.save_picture
+    nerf.render.output.save_picture = lambda path, values: (
+        saved.append(path.name) or save(path, values)
+    )
+    return {
+        "train": invoke("train", capture, "--out", folder / "tiny", *tiny),
+        "again": invoke("train", capture, "--out", folder / "tiny", *tiny),
+        "spoilt": invoke("train", folder / "spoilt", "--out", folder / "unused", *tiny),
+        "apart": invoke("train", capture, "--out", folder / f"apart-{ranks.rank}", *tiny),
+        "eval": invoke("eval", run, "--json"),
+        "frames": invoke("render", run, "--frames", 5, "--out", folder / "frames"),
+        "video": invoke("render", run, "--frames", 5, "--out", folder / "orbit.mp4"),
+        "saved": saved,
+    }
+
+
+def main():
+    capture, folder, device = Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
+    ranks = join_ranks(device)
+    found = {
+        "backend": torch.distributed.get_backend(ranks.device_group),
+        "steps": steps(ranks, capture),
+        "modules": modules(ranks),
+        "run": whole_run(ranks, capture, folder),
+        "commands": commands(ranks, capture, folder),
+    }
+    torch.save(found, folder / f"{os.environ['RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main()
