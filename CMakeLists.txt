@@ -35,15 +35,10 @@ if(RAYGRID_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu)
   list(FILTER cuda_sources EXCLUDE REGEX "/src/mesh/optix/")
   target_sources(raygrid_core PRIVATE ${cuda_sources})
-  # Each of these is written once for both devices.
-  set_source_files_properties(
-    src/common/scan.cpp src/encoding/maps.cpp src/march/bits.cpp src/march/composite.cpp
-    src/march/maps.cpp src/march/march.cpp src/march/occupancy.cpp src/optim/adam.cpp
-    src/march/torch_ngp_composite.cpp src/march/torch_ngp_march.cpp src/common/sort.cpp
-    src/mesh/build.cpp src/mesh/instances.cpp src/mesh/measure.cpp src/mesh/paths.cpp
-    src/mesh/query_order.cpp src/attention/rotary.cpp src/attention/window_index.cpp
-    src/attention/local_term.cpp src/field/upkeep.cpp
-    PROPERTIES LANGUAGE CUDA)
+  # A .cpp file is written once for both devices, unless it has "cpu" in its name.
+  set(shared_sources ${sources})
+  list(FILTER shared_sources EXCLUDE REGEX "cpu[^/]*$")
+  set_source_files_properties(${shared_sources} PROPERTIES LANGUAGE CUDA)
   list(JOIN host_flags "," joined_flags)
   target_compile_options(raygrid_core PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${joined_flags};-Xfatbin=-compress-all>"
