@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -33,8 +34,24 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// What a block may use on every card, without asking.
+constexpr int kDefaultSharedBytes = 48 * 1024;
+
+inline int requested_shared_memory_limit() {
+  const char* setting = std::getenv("RAYGRID_SHARED_MEMORY_LIMIT");
+  if (setting == nullptr || *setting == '\0') return INT32_MAX;
+  char* end = nullptr;
+  const int64_t bytes = std::strtoll(setting, &end, 10);
+  require(*end == '\0' && bytes >= kDefaultSharedBytes,
+          "RAYGRID_SHARED_MEMORY_LIMIT must be a number of bytes, at least ", kDefaultSharedBytes,
+          ", not '", setting, "'");
+  return static_cast<int>(lesser(bytes, int64_t{INT32_MAX}));
+}
+
+// The bytes that one block may use. Tests lower it, to run the paths that smaller cards take.
 inline int shared_memory_limit() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  static const int requested = requested_shared_memory_limit();
+  return lesser(requested, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin));
 }
 
 struct LaunchShape {
@@ -44,12 +61,22 @@ struct LaunchShape {
   int layers = 1;  // gridDim.y
 };
 
+// CUDA refuses a launch with more than the default unless this came first, so the limit holds for
+// every kernel.
 template <class Kernel>
-void allow_shared_memory(Kernel kernel, size_t bytes) {
-  if (bytes <= size_t{48} * 1024) return;
-  // Always the card's limit, so that host threads with different needs cannot race.
+void allow_shared_memory(Kernel kernel, size_t dynamic_bytes) {
+  if (dynamic_bytes <= size_t{kDefaultSharedBytes}) return;
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  const int limit = shared_memory_limit();
+  const size_t needed = attributes.sharedSizeBytes + dynamic_bytes;
+  if (needed > static_cast<size_t>(limit)) {
+    throw std::runtime_error("a raygrid kernel needs " + std::to_string(needed) +
+                             " bytes of shared memory, and this card has " + std::to_string(limit));
+  }
+  // Always all that is left, so that host threads with different needs cannot race.
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  shared_memory_limit()));
+                                  limit - static_cast<int>(attributes.sharedSizeBytes)));
 }
 
 // A card that has bfloat16 tensor cores may still be running code that was built for an older one.
