@@ -1,5 +1,6 @@
-// Sparse attention over image grids: windows, indexed rows, and QuadTree levels.
-// "Real" is float64 for float64 data, and float32 for the other three types.
+// Sparse attention over image grids: windows, indexed rows, and the levels of Tang et al.,
+// "QuadTree Attention for Vision Transformers" (2022). "Real" is float64 for float64 data, and
+// float32 for the other three types.
 #pragma once
 
 #include "raygrid/context.h"
@@ -48,14 +49,14 @@ struct HeadShape {
   int dim = 0;
 };
 
-// Real [tokens, dim]. Channel d turns with d + dim / 2.
+// Real [tokens, dim]. Channels d and d + dim / 2 are rotated as a pair.
 struct Rotary {
   ConstArray cosines;
   ConstArray sines;
 };
 
 // Without angles, a copy. The result is contiguous, and of the input's type or, if either is 16
-// bits wide, float32. `transposed` carries a gradient back.
+// bits wide, float32. `transposed` gives the backward pass.
 void rotate(Context& context, HeadShape shape, HeadRows input, Rotary rotary, bool transposed,
             Array result);
 
@@ -133,7 +134,7 @@ struct QuadTreeLevel {
   // From the level above. Without them, every key is a candidate.
   const int32_t* parent_kept = nullptr;  // [B, parents, heads, parent_keep, 2]
   int parent_keep = 0;
-  // Present in variant A, where each four children share out their parent's probability.
+  // Present in variant A, where a kept key's probability is divided among its four children.
   ConstArray parent_probabilities;  // [B, parents, heads, parent_keep]
 
   int keep = 0;

@@ -1,4 +1,5 @@
-// Input encodings for neural fields: the multiresolution grid, harmonics and frequencies.
+// Input encodings for neural fields: spherical harmonics, frequencies, and the hash grid of Müller
+// et al., "Instant Neural Graphics Primitives with a Multiresolution Hash Encoding" (2022).
 #pragma once
 
 #include "raygrid/context.h"
@@ -59,8 +60,8 @@ void grid_scatter(Context& context, const GridLayout& layout, const GridQuery& q
 void grid_position_gradient(Context& context, const GridLayout& layout, const GridQuery& query,
                             ConstArray table, ConstArray encoded_gradient, Array position_gradient);
 
-// For the lowest vertex of each position's cell, adds to `sums` the gradient of
-// weight / (2 dim) * |differences to its neighbours|, with the neighbours held fixed.
+// A total variation regulariser. For the lowest vertex of each position's cell, adds to `sums` the
+// gradient of weight / (2 dim) * |differences to its neighbours|, with the neighbours held fixed.
 void grid_total_variation(Context& context, const GridLayout& layout, const GridQuery& query,
                           ConstArray table, double weight, Array sums);
 

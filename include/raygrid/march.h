@@ -1,4 +1,7 @@
-// Rays, occupancy grids, marching and compositing.
+// Rays, occupancy grids, marching and compositing. Marching follows Müller et al., "Instant Neural
+// Graphics Primitives with a Multiresolution Hash Encoding" (2022); the contraction and the
+// distortion loss follow Barron et al., "Mip-NeRF 360: Unbounded Anti-Aliased Neural Radiance
+// Fields" (2022).
 #pragma once
 
 #include "raygrid/context.h"
@@ -18,7 +21,7 @@ void intersect_box(Context& context, double near, double miss, const MapCall& ca
 // Rows of (origin, direction) to where the ray leaves a sphere about the origin: the angle from +y
 // and atan2(z, x), each scaled to [-1, 1]. A ray that misses takes its closest point.
 void sphere_coordinates(Context& context, double radius, const MapCall& call);
-// Rows of points. Keeps the cube [-1, 1]^3 and draws the rest of space into [-2, 2]^3.
+// Rows of points. Keeps the cube [-1, 1]^3 and maps the rest of space into [-2, 2]^3.
 void contract(Context& context, const MapCall& call);
 
 // Coordinates [count, 3] of 21 bits to codes, x in the lowest bit, and back.
@@ -102,7 +105,7 @@ struct CompositeInputs {
   int channels = 0;
   ConstArray density;  // [samples]
   ConstArray values;   // [samples, channels]
-  // A sample counts only if at least this much light reaches it.
+  // A sample counts only if its transmittance is at least this.
   double min_transmittance = 0;
 };
 
@@ -112,7 +115,7 @@ struct CompositeResults {
   A opacity;        // [rays]
   A depth;          // [rays]: the weighted sum of the segments' midpoints
   A weights;        // [samples]
-  A transmittance;  // [samples]: the light that reaches each
+  A transmittance;  // [samples]: at each sample's start
 };
 
 struct CompositeGradients {

@@ -1,4 +1,5 @@
-// A small multilayer perceptron whose activations never leave the chip.
+// A small fully fused MLP, whose activations stay in registers and shared memory, after Müller et
+// al., "Real-time Neural Radiance Caching for Path Tracing" (2021).
 #pragma once
 
 #include "raygrid/context.h"

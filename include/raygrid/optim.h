@@ -1,3 +1,4 @@
+// The optimiser of Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
 #pragma once
 
 #include "raygrid/context.h"

@@ -1,4 +1,5 @@
-// The indexed products. A team takes up to four siblings of one position and head.
+// The sparse score and aggregation products of Tang et al., "QuadTree Attention for Vision
+// Transformers" (2022). A team (team.h) takes up to four siblings of one position and head.
 #pragma once
 
 #include "attention/team.h"
@@ -123,8 +124,8 @@ struct IndexedDots : IndexedBody<T> {
   }
 
  private:
-  // The heads lie side by side in memory. So four teams, which have a head each, write a sibling
-  // each.
+  // Heads are adjacent in memory. Four teams, which computed one head each, therefore write one
+  // sibling each, so that the writes are contiguous.
   template <class Team>
   RAYGRID_HD void write_four_heads(Team team, const typename IndexedBody<T>::Batch& batch,
                                    int own) const {

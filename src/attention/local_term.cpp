@@ -34,7 +34,7 @@ struct Stencil {
     return load_packet<N>(rows + row * channels + channel);
   }
 
-  // The cell that a tap reads, or with a `side` of -1 the one that reads this. -1 if there is none.
+  // Finds the cell that each tap reads, or -1 past the edge. A `side` of -1 mirrors the taps.
   RAYGRID_HD void neighbours(int64_t cell, int side, int64_t* found) const {
     const auto place = static_cast<int>(cell % (size.height * size.width));
     RAYGRID_UNROLL

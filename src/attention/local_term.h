@@ -1,4 +1,5 @@
-// A QuadTree level's depthwise convolution of its values, which have their channels last here.
+// LePE, the locally enhanced positional encoding: a depthwise convolution of a QuadTree level's
+// values, which have their channels last here.
 #pragma once
 
 #include "raygrid/attention.h"

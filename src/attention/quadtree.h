@@ -1,6 +1,7 @@
-// A QuadTree level. A team takes a block of 2 x 2 queries and one head, whose candidates are the
-// children of the keys that their parent kept. Scores, softmax, choice and message never leave its
-// workspace, and the backward pass works them out again.
+// One level of Tang et al., "QuadTree Attention for Vision Transformers" (2022). A team (team.h)
+// takes a block of 2 x 2 queries and one head. Their candidate keys are the children of the keys
+// that their parent kept. Scores, softmax, top-k and message stay in the team's workspace, and the
+// backward pass recomputes them.
 #pragma once
 
 #include "attention/local_term.h"
@@ -48,7 +49,7 @@ struct LevelBody {
     return 1 / std::sqrt(static_cast<Real>(level.dim));
   }
 
-  // What a candidate's share is multiplied by.
+  // The factor on a candidate's softmax: its parent's probability in variant A, and otherwise 1.
   [[nodiscard]] RAYGRID_HD Real prior(const Block& block, int c) const {
     return in_fours() ? reals(level.parent_probabilities)[block.parent * level.parent_keep + c / 4]
                       : 1;
@@ -96,7 +97,7 @@ struct LevelBody {
     return block;
   }
 
-  // The whole team works on one softmax, or each lane on its own fours.
+  // In variant A each lane takes its own groups of four. Otherwise the team shares one softmax.
   template <class Team, class Take>
   RAYGRID_HD void for_each_softmax(Team team, const Take& take) const {
     if (in_fours()) {
@@ -187,7 +188,7 @@ struct LevelForward : LevelBody<Real> {
  private:
   using Bits = std::conditional_t<sizeof(Real) == 8, uint64_t, uint32_t>;
 
-  // Takes each sibling's most probable candidate, the first of equals, and marks it by its sign. A
+  // Selects each sibling's most probable candidate, the first on a tie, and marks it by its sign. A
   // lane reads and marks only its own candidates.
   template <class Team>
   RAYGRID_HD void keep_best(Team team, const Block& block, int place) const {
@@ -370,7 +371,7 @@ void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeResul
 template <class Teams>
 void run_level(Context& context, const QuadTreeLevel& level, const QuadTreeGradients& gradients) {
   with_real(gradients.of_message.dtype, [&]<class Real>(Real /*real*/) {
-    // Exact sums run the teams twice, and the second run needs the queries too.
+    // Deterministic sums run the teams twice, and the second run needs the queries too.
     Real* room = gradients.deterministic ? nullptr : data_as<Real>(gradients.of_queries);
     const LevelBody<Real> base{with_channels_last<Teams>(context, level, room)};
     const Work work = base.work(2, true);

@@ -1,3 +1,4 @@
+// RoPE: Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding" (2021).
 #pragma once
 
 #include "common/scalar.h"

@@ -1,5 +1,6 @@
-// Most of this family is four sibling vectors against a list of a table's rows. A team does that: a
-// warp on CUDA, and one thread with SIMD on the CPU. It is a group of lanes (common/lanes.h) with:
+// Most attention kernels multiply four sibling vectors by a list of a table's rows. A team is the
+// unit that does so: a warp on CUDA, and one thread with SIMD on the CPU. It is a group of lanes
+// (common/lanes.h) with these members:
 //
 //   dots(siblings, list, out)          out[c][s] = sibling s . row c; 0 for a row of -1
 //   sums(weights, list, put)           put(s, channel, the sum over c of weights[c][s] * row c)
@@ -10,7 +11,7 @@
 //   kAbreast                           so many teams run together, on consecutive items and
 //                                      workspaces; if more than one, sync_abreast() waits for them
 //
-// Each of the three first orders the team's earlier writes to its workspace, and then its own.
+// dots, sums and scatter each synchronise the team's workspace before and after their work.
 // `Teams` (team_cpu.h, team_cuda.cuh) runs a body over the work, and makes sinks.
 #pragma once
 
@@ -113,7 +114,7 @@ constexpr double kLog2OfE = 1.4426950408889634;
 template <class Real>
 RAYGRID_HD Real two_to_the(Real exponent) {
 #ifndef __CUDA_ARCH__
-  // The library's would be a call for each number. This is good to a rounding, and vectorises.
+  // The standard exp2 is a call for each number. This is accurate to rounding, and vectorises.
   if constexpr (std::is_same_v<Real, float>) {
     constexpr float kRounder = 0x1.8p23F + 127;
     const float x = greater(-127.0F, exponent);

@@ -28,7 +28,7 @@ class ThreadTeam : public SingleLane {
     for (int c = 0; c < list.count; c += 2) {
       const int rows[2] = {list.rows[c], list.rows[lesser(c + 1, list.count - 1)]};
       Vector sums[2][4] = {};
-      // A row that is absent borrows the other, and its sums are dropped.
+      // An absent row reads the other one instead, and its sums are discarded.
       const int present = greater(rows[0], rows[1]);
       for (int d = 0; present >= 0 && d < list.dim; d += kLanes) {
         RAYGRID_UNROLL

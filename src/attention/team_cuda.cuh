@@ -30,7 +30,7 @@ class WarpTeam : public WarpLanes<kWarpSize> {
     for (int first = 0; first < list.dim; first += 8 * V) {
       const int channel = first + V * member();
       Values held[4];
-      // Each lane holds them in an order of its own, so that it always keeps the first sums.
+      // Each lane permutes the siblings, so that the sums it keeps are always its first ones.
       hold(siblings, channel, list.dim, member() % 4, held);
       for (int start = 0; start < list.count; start += 4 * kInFlight) {
         // Neighbouring reads are of neighbouring rows, so that the warp writes 32 results in a row.
@@ -156,12 +156,12 @@ class WarpTeam : public WarpLanes<kWarpSize> {
 };
 
 // A team takes one item. Its workspace is in shared memory, or in `spilled` if it is too large.
-// Only the kernel for single channels allows that: the others gain from knowing where it is.
+// Only the V = 1 kernel can spill: the others are faster for knowing the address space.
 template <int V, class Body>
 __global__ void __launch_bounds__(kTeamsABlock* kWarpSize, sizeof(typename Body::Real) == 4 ? 6 : 4)
     teams_kernel(const __grid_constant__ Body body, const Work work, int64_t first, char* spilled) {
   extern __shared__ uint4 shared[];
-  // The shuffle shows the compiler that all lanes agree on what follows from it.
+  // The shuffle tells the compiler that the value is uniform across the warp.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   const int64_t team = int64_t{blockIdx.x} * kTeamsABlock + warp;
   char* workspace =

@@ -1,5 +1,7 @@
-// A block takes its piece once as queries and once as keys, so that no sum needs an atomic. It ends
-// the first round and starts the second on its own piece: a short window is read only once.
+// Window attention's backward pass, which recomputes the probabilities as in Dao,
+// "FlashAttention-2: Faster Attention with Better Parallelism and Work Partitioning" (2023). A
+// block takes its piece once as queries and once as keys, so no sum needs an atomic. The first
+// round ends and the second starts on the block's own piece, so a short window is read only once.
 #include "attention/window_tiles.cuh"
 
 namespace raygrid::attention {
@@ -69,7 +71,7 @@ class Backward {
  private:
   using Rows = Sheet<T, Tiles>;
 
-  // Of a warp's 16 tokens with 16 others: the probabilities, and the gradients of the scores.
+  // Computes the probabilities and the scores' gradients for a warp's 16 tokens against 16 others.
   struct Pairs {
     Sums shares[1];
     Sums slopes[1];

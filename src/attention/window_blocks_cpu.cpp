@@ -55,7 +55,7 @@ void load(const HeadRows& rows, int dim, Run run, const Rotary& rotary, Floats& 
   });
 }
 
-// With angles, this carries a gradient back through them.
+// With angles, this also backpropagates through the rotation.
 void store(const Floats& source, HeadShape shape, Run run, const Rotary& rotary, Array result) {
   with_narrow(result.dtype, [&]<class T>(T /*scalar*/) {
     with_fma([&] {
@@ -82,7 +82,7 @@ struct Extent {
 
 enum class Left : uint8_t { kAsItIs, kTransposed };
 
-// The depth is exact, so what an earlier window left in the padding reaches only padding.
+// The inner dimension is not padded, so stale padding from an earlier window affects only padding.
 void multiply(const Floats& left, Left form, const Floats& right, Extent extent, Floats& result,
               bool accumulate = false) {
   const bool transposed = form == Left::kTransposed;

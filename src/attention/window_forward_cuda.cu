@@ -1,14 +1,16 @@
+// Window attention's forward pass on tensor cores, tiled as in Dao, "FlashAttention-2: Faster
+// Attention with Better Parallelism and Work Partitioning" (2023), with RoPE fused in.
 #include "attention/window_tiles.cuh"
 
 namespace raygrid::attention {
 namespace {
 
-// Queries, keys and values, twice: the next ones arrive while these are in use.
+// Queries, keys and values are double-buffered: the next ones load while these are in use.
 constexpr int kSheets = 6;
 constexpr int kMostHeads = 16;
 
-// A piece's angles, spread over the block's registers. They are as large as a head's own rows, so a
-// block takes several heads in turn.
+// A piece's rotary angles, spread over the block's registers. They cost as much to load as one
+// head's rows, so a block reuses them for several heads.
 template <class T, int Tiles>
 class HeldAngles {
  public:
@@ -42,12 +44,13 @@ class HeldAngles {
   Turn<float, 4> turns_[Tiles];
 };
 
-// A softmax over pieces, for the two rows that a lane has a part of. Four lanes share a row.
+// An online softmax over pieces, for the two rows that a lane has a part of. Four lanes share a
+// row.
 struct RunningSoftmax {
   Packet<float, 2> peak{{-INFINITY, -INFINITY}};
   Packet<float, 2> total{};
 
-  // Raises the scores, and returns what the sums so far must be multiplied by.
+  // Exponentiates the scores, and returns the factor that rescales the sums so far.
   RAYGRID_DEVICE Packet<float, 2> take(Sums (&scores)[4], int keys, float to_exponent) {
     Packet<float, 2> higher = peak;
     RAYGRID_UNROLL

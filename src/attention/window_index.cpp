@@ -1,4 +1,5 @@
-// A cell's place in window order has a closed form, so each thread writes its own and none waits.
+// The window order of Bai et al., "Qwen2.5-VL Technical Report" (2025). A cell's place in it has a
+// closed form, so each thread writes its own without synchronising.
 #include <vector>
 
 #include "common/for_each.h"
@@ -56,7 +57,7 @@ Plan plan_for(const WindowGrids& in) {
   return plan;
 }
 
-// The runs travel as a kernel's argument: no copy has to be waited for, and a graph can hold them.
+// The runs are passed as a kernel argument: no copy is waited for, and a CUDA graph can capture it.
 template <int Capacity>
 struct PlaceCells {
   WindowGrids grids;

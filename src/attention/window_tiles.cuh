@@ -26,8 +26,9 @@ struct Piece {
   }
 };
 
-// The host does not know the windows' lengths. So each window's first piece has a slot of its own,
-// and a few spare slots look for the others, of which at most one starts in any stretch of 64.
+// The host does not know the windows' lengths. Each window's first piece therefore has its own
+// slot, and a few spare slots search for the later pieces. At most one of those starts in any 64
+// tokens.
 struct Schedule {
   int heads_a_block;
   int head_groups;
@@ -164,8 +165,8 @@ struct Sheet {
       multiply_add<T>(sums[tile], rounded, from_row(row).load_right(tile));
   }
 
-  // Writes a warp's sums, each of a lane's two rows times its factor. They pass through the warp's
-  // own rows of this sheet, so that the writes are whole, and `turn_back` rotates them there.
+  // Writes a warp's sums, each of a lane's two rows times its factor. They are staged in the warp's
+  // own rows of this sheet so that the writes coalesce, and `turn_back` undoes the rotation there.
   RAYGRID_DEVICE void write(const WindowCall& call, Sums (&sums)[Tiles], Packet<float, 2> factors,
                             Window piece, int head, bool turn_back, Array result) const {
     const Window tokens{piece.first + warp_row(),

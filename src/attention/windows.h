@@ -1,5 +1,6 @@
-// Window attention without tensor cores, on Real rows that have been rotated. A team takes four
-// consecutive tokens of one head, and goes through their window in chunks.
+// Window attention without tensor cores, on Real rows that have been rotated. A team (team.h) takes
+// four consecutive tokens of one head, and goes through their window in chunks, with the online
+// softmax of Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 #pragma once
 
 #include "attention/rotary.h"
@@ -16,7 +17,7 @@ RAYGRID_HD bool covers_the_tokens(const WindowCall& call) {
   return call.starts[0] == 0 && call.starts[call.windows] == call.shape.tokens;
 }
 
-// Whatever lies between the two ends of the starts, this is in range.
+// Clamped, so that it is in range even if the starts are not sorted.
 RAYGRID_HD Window window_at(const WindowCall& call, int64_t number) {
   const auto tokens = static_cast<int>(call.shape.tokens);
   return {clamp(call.starts[number], 0, tokens), clamp(call.starts[number + 1], 0, tokens)};

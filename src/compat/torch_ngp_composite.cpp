@@ -1,3 +1,4 @@
+// Volume rendering in torch-ngp's data layouts. march/composite.h has the math.
 #include "common/for_each.h"
 #include "common/vec.h"
 #include "march/composite.h"
@@ -26,8 +27,8 @@ struct Blended {
   bool counts;
 };
 
-// Calls take(index, sample) in every lane, for a group of samples at a time, until the light runs
-// out. Returns the light that is left, and advances `t`.
+// Calls take(index, sample) in every lane, for a group of samples at a time, until the
+// transmittance falls below its minimum. Returns the final transmittance, and advances `t`.
 template <class Lanes, class Take>
 RAYGRID_HD float blend(Lanes lanes, const Samples& in, Span span, float light, float& t,
                        const Take& take) {
@@ -67,7 +68,7 @@ struct Totals {
     colour = colour + sample.colour * sample.passage.weight;
   }
 
-  // As a gradient, how hard it pulls on these values.
+  // The dot product of this gradient with these values.
   [[nodiscard]] RAYGRID_HD float pull_on(const Totals& values) const {
     return opacity * values.opacity + depth * values.depth + dot(colour, values.colour);
   }

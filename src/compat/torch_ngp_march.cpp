@@ -1,3 +1,5 @@
+// The ray marching of Müller et al., "Instant Neural Graphics Primitives with a Multiresolution
+// Hash Encoding" (2022), with torch-ngp's exact sequence of steps.
 #include <numbers>
 
 #include "common/for_each.h"
@@ -9,7 +11,7 @@
 namespace raygrid::torch_ngp {
 namespace {
 
-// Each t is the last plus a step, in float32, so a ray cannot be shared among lanes.
+// Each t is the previous one plus a step, rounded to float32, so one thread must march a whole ray.
 class Stepper {
  public:
   Stepper(const Grid& grid, const Rays& rays)
@@ -71,7 +73,7 @@ class Stepper {
   [[nodiscard]] RAYGRID_HD float step_at(float t) const {
     return clamp(t * grid_.dt_gamma, shortest_, longest_);
   }
-  // Far enough out, a step is lost in t's rounding.
+  // At a large t, adding a step may leave t unchanged.
   [[nodiscard]] RAYGRID_HD bool can_advance(float t, float far) const {
     return t < far && t + step_at(t) > t;
   }

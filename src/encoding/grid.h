@@ -1,5 +1,6 @@
-// The multiresolution grid's math for one point on one level.
-// Weights have type W: a plain number, or a dual for the derivative along the query's tangent.
+// The multiresolution hash encoding of Müller et al., "Instant Neural Graphics Primitives with a
+// Multiresolution Hash Encoding" (2022), for one point on one level. Interpolation weights have
+// type W: a plain number, or a dual number for the derivative along the query's tangent.
 #pragma once
 
 #include "common/dual.h"
@@ -179,8 +180,8 @@ struct GridKernel {
 
   RAYGRID_HD static Values read(const T* source) { return widen(load_packet<kWidth>(source)); }
 
-  // With two Sides, each of two threads takes one x coordinate and they add their results. The two
-  // rows usually share a memory sector, so this halves the requests.
+  // With Sides = 2, two threads share a point: each takes the corners of one x coordinate, and they
+  // add their results. Their rows usually share a memory sector, which halves the requests.
   template <int Sides>
   [[nodiscard]] RAYGRID_HD Values interpolate(const Point& at, Channel where, const T* table,
                                               int side) const {
@@ -253,7 +254,7 @@ struct GridKernel {
 };
 
 enum class GridSpecialisation : std::uint8_t {
-  kWholeLevels,     // A kernel for each feature count, where the case is common enough to pay.
+  kWholeLevels,     // A kernel for each feature count, for the common cases.
   kSingleFeatures,  // One feature at a time.
   kNoTangents,      // One feature at a time, and the query has no tangents.
 };
@@ -284,7 +285,7 @@ void with_grid_kernel(const GridLayout& layout, const GridQuery& query, DType dt
   });
 }
 
-// The CUDA twins of the public entry points.
+// The CUDA implementations of the public entry points.
 void grid_gather_cuda(Context& context, const GridLayout& layout, const GridQuery& query,
                       ConstArray table, Array encoded);
 void grid_scatter_cuda(Context& context, const GridLayout& layout, const GridQuery& query,

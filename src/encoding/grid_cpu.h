@@ -4,8 +4,8 @@
 
 namespace raygrid {
 
-// The corners of a batch of points on one level. Finding them all before the table is touched lets
-// that vectorise, and leaves a loop short enough for its cache misses to overlap.
+// The corners of a batch of points on one level. Computing every index before reading the table
+// lets the indexing vectorise, and lets the cache misses of the reads overlap.
 template <int Dim, class Real, int Size>
 struct CornerBatch {
   static constexpr int kCorners = 1 << Dim;

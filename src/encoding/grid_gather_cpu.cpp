@@ -3,7 +3,7 @@
 namespace raygrid {
 namespace {
 
-// Points that pass through one level before the next, while it is in cache.
+// This many points are encoded on one level before the next, while that level is in cache.
 constexpr int64_t kBlock = 16384;
 
 template <class Kernel, class T = typename Kernel::T>

@@ -13,8 +13,8 @@ constexpr int kPoints = kThreads / 2;
 template <class Kernel>
 constexpr int kGroup = lesser<int>(8, 32 / (Kernel::kWidth * sizeof(typename Kernel::T)));
 
-// Groups of one set of points run together, since coarse levels are limited by instructions and
-// fine ones by the L2 cache.
+// The blocks for all levels of the same points run together. Coarse levels are bound by
+// instructions and fine ones by the L2 cache, so their costs overlap.
 template <class Kernel, class T = typename Kernel::T>
 __global__ void __launch_bounds__(kThreads)
     gather_kernel(const __grid_constant__ Kernel kernel, PointOrder order,

@@ -6,12 +6,12 @@
 
 namespace raygrid {
 
-// Each instruction set is another copy of the kernel, which only 2-D and 3-D float32 repay.
+// Each SIMD instruction set needs its own copy of a kernel, so only 2-D and 3-D float32 get them.
 template <class Kernel>
 constexpr bool kIsTuned =
     std::is_same_v<typename Kernel::T, float> && (Kernel::kDim == 2 || Kernel::kDim == 3);
 
-// The others are five in six of the kernels, and would take minutes to optimise fully.
+// The untuned kernels are five sixths of the total, and would take minutes to optimise fully.
 template <class Body>
 #ifndef __clang__
 __attribute__((optimize("O1"), flatten))
@@ -37,8 +37,8 @@ struct LocatedPoints {
   bool inside[kPointBatch];
 };
 
-// Locating depends on neither the table's dtype nor its features. It is most of the code, so it is
-// compiled once, apart from the kernels that do.
+// Finding a point's corners is most of the code, and depends on neither the table's dtype nor its
+// feature count. It is therefore compiled once, apart from the kernels.
 template <int Dim, class W>
 struct PointLocator {
   GridKernel<Dim, 1, PrimalOf<W>, W> kernel;

@@ -1,4 +1,4 @@
-// The grid kernels that add into the table's gradient. Atomic requests are what they cost.
+// The grid kernels that add into the table's gradient. Their cost is dominated by atomics.
 #include "common/summation.cuh"
 #include "encoding/grid.h"
 #include "encoding/point_order.cuh"
@@ -15,10 +15,10 @@ struct ScatterShape {
   int group_log2;  // Channels side by side in a warp.
 };
 
-// A thread walks a run of consecutive points, and holds one sum for each parity of a vertex's
-// coordinates. Neighbouring cells agree on which sum a shared vertex goes to, so along a ray each
-// vertex costs one atomic however many samples touch it. The two x parities are adjacent threads,
-// whose rows usually share a sector.
+// Each thread takes a run of consecutive points, and keeps one accumulator for each parity of a
+// vertex's coordinates. Neighbouring cells send a shared vertex to the same accumulator, so along a
+// ray each vertex costs one atomic, however many samples touch it. Adjacent threads take the two x
+// parities, whose rows usually share a memory sector.
 template <class Kernel, class Sink>
 __global__ void __launch_bounds__(kThreads)
     scatter_kernel(const __grid_constant__ Kernel kernel, ScatterShape shape,
@@ -86,11 +86,11 @@ template <class Kernel, class Sink>
 void launch_scatter(Context& context, const Kernel& kernel, const GridQuery& query,
                     ConstArray encoded_gradient, Sink sink) {
   using T = typename Kernel::T;
-  // Few levels are in progress at once, which keeps their sums in L2; but each group of them
-  // reads a point-major gradient again.
+  // Working on few levels at once keeps their sums in L2, but every group of levels must read a
+  // point-major gradient again.
   constexpr int kGroup = clamp<int>(16 / (Kernel::kWidth * sizeof(T)), 1, 4);
   const int group = query.level_major ? 1 : kGroup;
-  // Long runs merge more, and short ones give a small batch enough threads.
+  // Long runs save more atomics; short ones give a small batch enough threads.
   const int run = query.count >= 1 << 19 ? 32 : 16;
   const int64_t threads = divide_up(query.count, run) * group * 2;
   launch(context, scatter_kernel<Kernel, Sink>,

@@ -1,3 +1,5 @@
+// Spherical harmonics, and the frequency (positional) encoding of Mildenhall et al., "NeRF:
+// Representing Scenes as Neural Radiance Fields for View Synthesis" (2020).
 #include "common/row_map.h"
 #include "encoding/harmonics.h"
 #include "raygrid/encoding.h"

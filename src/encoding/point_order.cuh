@@ -14,7 +14,7 @@ struct PointOrder {
   }
 };
 
-// Gives no order where sorting would cost more than it saves, or would make sums vary.
+// Returns no order if sorting would cost more than it saves, or make the sums nondeterministic.
 PointOrder order_points(Context& context, int dim, const GridQuery& query);
 
 }  // namespace raygrid

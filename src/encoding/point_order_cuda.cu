@@ -33,7 +33,7 @@ struct Sort {
   }
 };
 
-// Looks at a spread of consecutive pairs: along rays, most are a small step apart.
+// Samples pairs of consecutive points. If most are close, as along rays, no sort is needed.
 __global__ void decide_kernel(Sort sort) {
   constexpr float kFar = 1.0F / 16;
   const int64_t point = int64_t{threadIdx.x} * (((sort.count - 2) / kThreads - 1) | 1);

@@ -1,3 +1,5 @@
+// Bit packing, and the Z-order codes of Morton, "A Computer Oriented Geodetic Data Base and a New
+// Technique in File Sequencing" (1966).
 #include "common/for_each.h"
 #include "common/morton.h"
 #include "common/scalar.h"

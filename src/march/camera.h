@@ -1,3 +1,4 @@
+// Pixels to ray directions, for OpenCV's pinhole and equidistant fisheye lens models.
 #pragma once
 
 #include "common/vec.h"
@@ -18,7 +19,7 @@ RAYGRID_HD void undistort(const T* lens, T& x, T& y) {
   const T k3 = lens[4];
   const T seen_x = x;
   const T seen_y = y;
-  // A dual's n-th derivative is exact n iterations after its value has settled.
+  // A dual number's n-th derivative converges n iterations after its value.
   int spare_iterations = kIsDual<T> ? 2 : 0;
   for (int i = 0; i < kMaxIterations; ++i) {
     const T r2 = x * x + y * y;
@@ -50,7 +51,7 @@ template <class T>
 RAYGRID_HD Vector3<T> fisheye_direction(const T* lens, T x, T y) {
   undistort<true>(lens, x, y);
   const T angle2 = x * x + y * y;
-  if (primal(angle2) < PrimalOf<T>(1e-5)) {  // The root has no derivative on the axis.
+  if (primal(angle2) < PrimalOf<T>(1e-5)) {  // sqrt has no derivative on the axis.
     const T shrink = T(1) - angle2 * (T(1) - angle2 / T(20)) / T(6);
     return {x * shrink, -y * shrink, angle2 * (T(1) - angle2 / T(12)) / T(2) - T(1)};
   }

@@ -1,3 +1,5 @@
+// Volume rendering and the distortion loss over packed samples, forward and backward. composite.h
+// has the math, and cites the papers.
 #include "march/composite.h"
 
 #include "common/for_each.h"
@@ -38,7 +40,7 @@ struct Segments {
   [[nodiscard]] RAYGRID_HD Real length(int64_t i) const { return t_end[i] - t_start[i]; }
   [[nodiscard]] RAYGRID_HD Real middle(int64_t i) const { return (t_start[i] + t_end[i]) / 2; }
 
-  // The slots that no ray owns are shared out among the rays' groups.
+  // Divides the slots that belong to no ray among the rays' lane groups.
   template <class Lanes, class Body>
   RAYGRID_HD void for_spare_slots(Lanes lanes, int64_t ray, const Body& body) const {
     const int64_t leading = offset(0);
@@ -168,7 +170,7 @@ struct Forward {
   }
 };
 
-// Walks each ray from its far end, so that the sum over later samples needs no subtraction.
+// Traverses each ray back to front, so that the sum over later samples needs no subtraction.
 template <class Real>
 struct Backward {
   Volume<Real> in;
@@ -188,7 +190,7 @@ struct Backward {
                                       : Block<Real>{};
   }
 
-  // Writes the values' gradient, and returns their share of the derivative by the weight.
+  // Writes the values' gradient, and returns their contribution to the weight's gradient.
   [[nodiscard]] RAYGRID_HD Real through_values(int64_t i, int channel, Real weight,
                                                const Block<Real>& values, Block<Real> pulls) const {
     Real pull = 0;

@@ -1,4 +1,7 @@
-// The math of volume rendering for consecutive samples of a ray, one a lane.
+// The volume rendering quadrature of Mildenhall et al., "NeRF: Representing Scenes as Neural
+// Radiance Fields for View Synthesis" (2020), and the distortion loss of Barron et al., "Mip-NeRF
+// 360: Unbounded Anti-Aliased Neural Radiance Fields" (2022). Each lane holds one of a ray's
+// consecutive samples.
 #pragma once
 
 #include "common/lanes.h"
@@ -7,14 +10,14 @@ namespace raygrid {
 
 template <class Real>
 struct Passage {
-  Real before;  // The light that reaches the sample; zero if it is hidden.
+  Real before;  // The transmittance at the sample's start; zero if it is hidden.
   Real after;
   Real weight;
   bool hidden;
 };
 
-// `entering` is the light that reaches the first lane's sample. The last lane's `after` is what
-// reaches the next group's.
+// `entering` is the transmittance at the first lane's sample. The last lane's `after` is the next
+// group's `entering`.
 template <class Lanes, class Real>
 RAYGRID_HD Passage<Real> pass_through(Lanes lanes, Real optical_depth, Real entering,
                                       Real min_transmittance) {
@@ -25,14 +28,14 @@ RAYGRID_HD Passage<Real> pass_through(Lanes lanes, Real optical_depth, Real ente
   return {before, after, -before * std::expm1(-optical_depth), false};
 }
 
-// `pull` is the loss's derivative by the sample's weight, and `later` the sum of weight * pull over
-// the samples behind it.
+// Takes the transmittance after the sample, the gradient of its weight, and `later`: the sum of
+// weight * the weight's gradient over the samples behind it.
 template <class Real>
 RAYGRID_HD Real optical_depth_gradient(Real after, Real pull, Real later) {
   return after * pull - later;
 }
 
-// Sums over a ray's samples up to and including one, or over all.
+// Inclusive prefix sums over a ray's samples, or their totals.
 template <class Real>
 struct Moments {
   Real weight;
@@ -64,7 +67,7 @@ RAYGRID_HD Real distortion_pull(Moments<Real> so_far, Moments<Real> total, Real 
               (2 * so_far.position - total.position) + weight * length / 3);
 }
 
-// The sum of weight * distortion_pull over the samples behind one.
+// Over the samples behind one, the sum of weight * the distortion loss's derivative by that weight.
 template <class Real>
 RAYGRID_HD Real later_distortion_pull(Moments<Real> so_far, Moments<Real> total) {
   const Real across = so_far.weight * (total.position - so_far.position) -

@@ -1,4 +1,5 @@
-// Rays against boxes, and the contraction of unbounded space.
+// Ray-box intersection by slabs, and the scene contraction of Barron et al., "Mip-NeRF 360:
+// Unbounded Anti-Aliased Neural Radiance Fields" (2022), here in the maximum norm.
 #pragma once
 
 #include "common/vec.h"

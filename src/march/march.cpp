@@ -109,7 +109,7 @@ struct WriteSamples : MarchRays {
     if (count == 0 || !fits) return;
     const Walk path = walk(ray);
     const int written = visit(lanes, path, count, Write{*this, path, ray, first});
-    // The compiler may round this pass unlike the counting one; no slot is left unwritten.
+    // Rounding may give this pass fewer samples than were counted. Every slot is still written.
     for (int64_t slot = first + written + lanes.rank(); slot < first + count;
          slot += Lanes::kSize) {
       samples.ray_index[slot] = ray;

@@ -1,6 +1,7 @@
-// A ray is cut into a fixed sequence of steps, and a step is a sample if its midpoint lies in an
-// occupied cell. Since any step can be tested alone, lanes may test many at once, and a single
-// thread may jump over empty space, with the same outcome.
+// Ray marching through a multiscale occupancy grid, after Müller et al., "Instant Neural Graphics
+// Primitives with a Multiresolution Hash Encoding" (2022). A ray is cut into a fixed sequence of
+// steps, and a step is a sample if its midpoint lies in an occupied cell. Steps are independent, so
+// lanes may test many at once, or one thread may skip empty space, with the same result.
 #pragma once
 
 #include "common/check.h"

@@ -1,4 +1,5 @@
-// Addressing in an occupancy grid. In grid space, level k is the cube [-2^k, 2^k]^3.
+// Addressing in the multiscale occupancy grid of Müller et al., "Instant Neural Graphics Primitives
+// with a Multiresolution Hash Encoding" (2022). In grid space, level k is the cube [-2^k, 2^k]^3.
 #pragma once
 
 #include "common/vec.h"
@@ -26,7 +27,7 @@ struct OccupancyGeometry {
   Vector3<int> cells;
   Vector3<int> bricks;
   int levels;
-  // No brick of an outer level reaches into the level inside it.
+  // True if no brick of an outer level straddles the boundary of the level inside it.
   bool nested;
 
   explicit OccupancyGeometry(const OccupancyLayout& layout)

@@ -1,5 +1,6 @@
-// A block takes 64 rows at a time: each warp runs 16 forward and back, and between layers the warps
-// share out the tiles of that layer's weight gradient. Blocks' sums are added in a fixed order.
+// The fused MLP's backward pass. A block takes 64 rows at a time, and each warp runs 16 of them
+// forward and backward. Between layers, the warps divide the tiles of that layer's weight gradient.
+// The blocks' partial sums are reduced in a fixed order.
 #include "mlp/network.cuh"
 
 namespace raygrid {
@@ -16,7 +17,7 @@ struct Plan {
   int input_stride;
   int hidden_stride;
   int gradient_stride;
-  int hidden_buffers;  // Each hidden layer's values and, but for ReLU, its slopes.
+  int hidden_buffers;  // Each hidden layer's values and, except for ReLU, its derivatives.
   int bias_tiles;      // A bias is the weight of an input that is always one.
 
   Plan(const MlpShape& shape, bool has_biases)
@@ -280,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 constexpr int kReduceWarps = 16;
 
-// A block adds up one half of one tile, and moves it to its place among the unpadded gradients.
+// Each block reduces half a tile, and writes it to the unpadded gradients.
 __global__ void __launch_bounds__(kReduceWarps* kWarpSize)
     reduce_kernel(const __grid_constant__ Plan plan, int blocks, float4* block_sums, float* weights,
                   float* biases) {

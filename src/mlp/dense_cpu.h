@@ -65,7 +65,7 @@ void rectify(int rows, Matrix<Real>& x) {
   for (int i = 0; i < count; ++i) values[i] = activate(Activation::kRelu, values[i]).value;
 }
 
-// Carries a gradient back through the ReLU that gave `y`.
+// Backpropagates through the ReLU that gave `y`.
 template <class Real>
 void mask_by(int rows, const Matrix<Real>& y, Matrix<Real>& gradient) {
   const Real* __restrict values = y[0];

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// Two tiles of rows a warp halve the reads of the weights, where registers allow.
+// Where registers allow, a warp takes two tiles of rows, which halves its reads of the weights.
 template <class Network>
 constexpr int kRowTiles = Network::kWidth <= 4 && Network::kRelu ? 2 : 1;
 

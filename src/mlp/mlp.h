@@ -1,4 +1,5 @@
-// Layer shapes and activations.
+// Layer shapes and activations of the fully fused MLP: Müller et al., "Real-time Neural Radiance
+// Caching for Path Tracing" (2021).
 #pragma once
 
 #include <numbers>
@@ -98,7 +99,7 @@ RAYGRID_HD Activated<Real> activate(Activation activation, Real x) {
   }
 }
 
-// The CUDA twins of the public entry points.
+// The CUDA implementations of the public entry points.
 bool mlp_is_supported_cuda(const MlpShape& shape, DType dtype);
 void mlp_forward_cuda(Context& context, const MlpCall& call, Array outputs);
 void mlp_backward_cuda(Context& context, const MlpCall& call, ConstArray output_gradient,

@@ -70,7 +70,7 @@ struct GlobalRows {
     }
   }
 
-  // Starts a tile of rows, or as much as 32 cache lines hold, on its way to the L2 cache.
+  // Prefetches a tile of rows into the L2 cache, up to 32 cache lines.
   RAYGRID_DEVICE void prefetch(int64_t first_row) const {
     const int row_bytes = columns * (wide ? 4 : 2);
     if (first_row + kTile > rows || lane_index() * 128 >= kTile * row_bytes) return;
@@ -118,7 +118,7 @@ inline __device__ __noinline__ float2 activate_any(Activation activation, float 
   return {result.value, result.slope};
 }
 
-// Activates `sums` and returns the slopes.
+// Applies the activation to `sums`, and returns its derivatives.
 RAYGRID_DEVICE Sums activate_tile(Activation activation, Sums& sums) {
   Sums slopes;
 #pragma unroll
@@ -130,8 +130,8 @@ RAYGRID_DEVICE Sums activate_tile(Activation activation, Sums& sums) {
   return slopes;
 }
 
-// Relu says that the hidden layers use it, which needs neither a call nor stored slopes.
-// A Depth above zero fixes the count of hidden layers, and promises no biases and one output tile.
+// Relu specialises for ReLU hidden layers, which need neither a call nor stored derivatives. A
+// Depth above zero fixes the number of hidden layers, and implies no biases and one output tile.
 template <class Stored, int WidthTiles, bool Relu, int Depth = 0>
 struct DeviceNetwork {
   using T = Stored;

@@ -6,7 +6,7 @@
 
 namespace raygrid {
 
-// Carries a gradient back through the ReLU that gave `rectified`.
+// Backpropagates through the ReLU that gave `rectified`.
 RAYGRID_DEVICE Tile masked_by(Tile gradient, const Tile& rectified) {
 #pragma unroll
   for (int j = 0; j < 4; ++j) {

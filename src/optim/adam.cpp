@@ -1,3 +1,5 @@
+// Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015), in one pass that also clears
+// the gradients.
 #include "common/for_each.h"
 #include "common/scalar.h"
 #include "raygrid/optim.h"
@@ -22,7 +24,7 @@ struct AdamUpdate {
         step_size(control.learning_rate / warmed(chosen.beta1, control.step)),
         variance_correction(1 / warmed(chosen.beta2, control.step)) {}
 
-  // 1 - beta^step, without cancellation.
+  // The bias correction 1 - beta^step, without cancellation.
   RAYGRID_HD static float warmed(float beta, float step) {
     return -std::expm1(step * std::log(beta));
   }
@@ -62,7 +64,7 @@ struct AdamUpdate {
   RAYGRID_HD void run(int64_t first, int64_t end, int64_t stride) const {
     const int64_t whole = lesser(arrays.count / N, end);
     int64_t packet = first;
-    // Reads one packet ahead: most are zero, and the rest wait on three more loads.
+    // Prefetches the next gradient packet: most are zero, and the others need three more loads.
     Packet<float, N> next{};
     if (packet < whole) next = load_packet<N>(arrays.gradients + packet * N);
     for (; packet < whole; packet += stride) {
