@@ -7,9 +7,7 @@
 namespace raygrid::attention {
 namespace {
 
-// Queries, keys, values, the output's gradient, and one through which results are written.
-constexpr int kSheets = 5;
-
+// The sheets hold queries, keys, values, the output's gradient, and results on their way out.
 template <class T, int Tiles>
 class Backward {
  public:

@@ -5,8 +5,8 @@
 namespace raygrid::attention {
 namespace {
 
-// Queries, keys and values are double-buffered: the next ones load while these are in use.
-constexpr int kSheets = 6;
+// Four sheets double-buffer the keys and values, and the fifth holds the queries. A block that
+// takes several heads needs a sixth, into which the next head's queries load.
 constexpr int kMostHeads = 16;
 
 // A piece's rotary angles, spread over the block's registers. They cost as much to load as one
@@ -98,13 +98,15 @@ __global__ void __launch_bounds__(kHeadThreads, 2)
   schedule.for_each_piece(call, [&](const Piece& piece) {
     const Window own = piece.later(0);
     const bool working = own.first + warp_row() < own.end;
-    const auto queries_of = [&](int head) { return sheets.next(head % 2); };
+    const auto queries_of = [&](int head) {
+      return sheets.next(4 + (head - schedule.first_head()) % 2);
+    };
     const auto start_loading = [&](int head, int step, Sheet<T, Tiles> keys) {
       if (step == 0) queries_of(head).start_loading(call.queries, own, head, call.shape.dim);
       keys.start_loading(call.keys, piece.later(step), head, call.shape.dim);
       keys.next().start_loading(call.values, piece.later(step), head, call.shape.dim);
     };
-    int side = 2;  // Of the keys that arrive next: 2 or 4.
+    int side = 0;  // Of the keys that arrive next: 0 or 2.
     start_loading(schedule.first_head(), 0, sheets.next(side));
     const HeldAngles<T, Tiles> angles(call, own);
 
@@ -117,7 +119,7 @@ __global__ void __launch_bounds__(kHeadThreads, 2)
         const auto keys = sheets.next(side);
         finish_copies();
         __syncthreads();
-        side = 6 - side;
+        side = 2 - side;
         const bool last = step + 1 == piece.count();
         if (!last || head + 1 < end_head)
           start_loading(last ? head + 1 : head, last ? 0 : step + 1, sheets.next(side));
@@ -162,8 +164,9 @@ bool try_tiled_windows(Context& context, const WindowCall& call, Array output, A
   const auto choose = []<class T, int Tiles>(T /*scalar*/, Constant<Tiles> /*tiles*/) {
     return forward_kernel<T, Tiles>;
   };
-  return try_launch(context, call, kMostHeads, kSheets, choose, output,
-                    static_cast<float*>(log_totals.data));
+  auto* totals = static_cast<float*>(log_totals.data);
+  return try_launch(context, call, kMostHeads, kSheets + 1, choose, output, totals) ||
+         try_launch(context, call, 1, kSheets, choose, output, totals);
 }
 
 }  // namespace raygrid::attention

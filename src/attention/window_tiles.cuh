@@ -9,6 +9,10 @@ namespace raygrid::attention {
 
 constexpr int kPieceTokens = 64;
 constexpr int kHeadThreads = 4 * kWarpSize;
+// Both passes need this many sheets, so a card runs both on tensor cores or neither. They must not
+// be mixed with the general passes, which do not round rotated rows to 16 bits: the backward pass
+// would normalise its scores by the log-sum-exp of slightly different ones.
+constexpr int kSheets = 5;
 
 struct Piece {
   Window window;

@@ -35,6 +35,8 @@ def assert_equals_oracle(device, dtype, lengths, heads, dim, rotary):
         assert_near(actual[:, part], wanted[:, part])
 
 
+# The tiled kernels pad to 32, 64, 80 or 128 channels. With 64 KB of shared memory a block takes one
+# head at 80 and the general kernels serve 128. With 99 KB a block takes one head at 128.
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("dim", [6, 32, 64, 72, 80, 128])
 @pytest.mark.parametrize("rotary", [False, True])
@@ -62,7 +64,7 @@ def test_long_windows_among_many_short_ones(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dim", [80, 128])
+@pytest.mark.parametrize("dim", [64, 80, 128])
 def test_enough_windows_that_a_block_takes_several_heads(dim):
     lengths = [2] * 70 + [200, 64, 0, 65] + [5] * 60
     assert_equals_oracle("cuda", torch.float16, lengths, 7, dim, True)
@@ -122,6 +124,18 @@ def test_large_scores_do_not_overflow(device):
         raygrid.window_attention(x, x, x, starts_of([200])),
         oracle.window_attention(*[exact(x)] * 3, starts_of([200])),
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dim", [64, 80, 128])
+def test_both_passes_see_the_same_scores(device, dtype, dim):
+    """Large scores magnify any difference in rounding, and probabilities stop summing to one."""
+    x = (20 * torch.randn(100, 2, dim)).to(device, dtype)
+    v = torch.zeros_like(x, requires_grad=True)
+    angles = 6 * torch.rand(100, dim, device=device)
+    output = raygrid.window_attention(x, x, v, starts_of([30, 70]), angles.cos(), angles.sin())
+    (slope,) = gradients(output, v, torch.ones(output.shape))
+    assert (slope.double().mean(0) - 1).abs().max() < 0.01
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

@@ -1,4 +1,6 @@
 import copy
+import math
+import os
 
 import pytest
 import torch
@@ -60,6 +62,20 @@ def test_matches_oracle(device, sizes, bias, dtype):
     x = torch.randn(1003, sizes[0], device=device, dtype=mlp.weights.dtype)
     assert mlp(x).dtype == dtype
     check_against_oracle(mlp, x, TOLERANCES[dtype])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("sizes", "needed"),
+    [((63, 5, 50, 3), 55_296), ((50, 70, 128, 2), 78_848), ((16, 4, 128, 6), 142_336)],
+    ids=str,
+)
+def test_a_network_is_fused_if_its_rows_fit_in_shared_memory(sizes, needed):
+    """These sizes of test_matches_oracle lie on either side of 64 KB and of 99 KB."""
+    lowered = float(os.environ.get("RAYGRID_SHARED_MEMORY_LIMIT") or math.inf)
+    limit = min(lowered, torch.cuda.get_device_properties().shared_memory_per_block_optin)
+    mlp = make_mlp("cuda", torch.float16, *sizes)
+    assert _fuses(mlp.weights.device, mlp._shape, torch.float16) == (needed <= limit)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
