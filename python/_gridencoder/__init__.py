@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from raygrid import _grid_ops
 from raygrid._core.checks import working_dtype
 from raygrid._core.native import ops
 from raygrid.compat.torch_ngp.extension import (
@@ -14,6 +13,7 @@ from raygrid.compat.torch_ngp.extension import (
     no_such_function,
 )
 from raygrid.compat.torch_ngp.layouts import grid_arguments
+from raygrid.encoding import _grid_ops
 
 __getattr__ = no_such_function
 
