@@ -1,4 +1,4 @@
-"""scikit-build-core's backend, which also asks for NVIDIA's compiler where the machine has none.
+"""scikit-build-core's backend, which also asks for NVIDIA's compiler if none on the machine works.
 
 Run as a program, it prints those extra requirements.
 """
@@ -6,7 +6,10 @@ Run as a program, it prints those extra requirements.
 import os
 import platform
 import re
+import shutil
 import subprocess
+import sysconfig
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,24 +18,24 @@ from scikit_build_core import build
 
 Settings = dict[str, str | list[str]] | None
 _CMAKE_FALSE = ("0", "OFF", "NO", "N", "FALSE")
+_DEFINE = "cmake.define."
 
 
-def _is_new_enough(nvcc: Path) -> bool:
-    try:
-        text = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
-    except OSError:
+def _has_working_nvcc(settings: Settings) -> bool:
+    """Runs the build's own search. Without CMake the answer is no, which only costs a download."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    cmake = shutil.which("cmake", path=folders)
+    if cmake is None:
         return False
-    release = re.search(r"release (\d+)\.(\d+)", text)
-    return release is not None and (int(release[1]), int(release[2])) >= (12, 1)
-
-
-def _has_nvcc() -> bool:
-    """Looks where Nvcc.cmake does."""
-    if os.environ.get("CUDACXX"):
-        return True
-    homes = [os.environ[name] for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-    folders = [*(Path(home, "bin") for home in homes or ["/usr/local/cuda"]), *os.get_exec_path()]
-    return any(_is_new_enough(Path(folder, "nvcc").absolute()) for folder in folders)
+    defines = [
+        f"-D{name.removeprefix(_DEFINE)}={value}"
+        for name, value in (settings or {}).items()
+        if name.startswith(_DEFINE)
+    ]
+    command = [cmake, *defines, "-P", str(Path(__file__).resolve().with_name("Nvcc.cmake"))]
+    with tempfile.TemporaryDirectory() as scratch:
+        found = subprocess.run(command, cwd=scratch, stdout=subprocess.PIPE, text=True).stdout
+    return bool(found.strip())
 
 
 def _toolkit_version() -> str:
@@ -46,11 +49,10 @@ def _toolkit_version() -> str:
 
 
 def compiler_requirements(settings: Settings = None) -> list[str]:
-    settings = settings or {}
-    wanted = settings.get("cmake.define.RAYGRID_CUDA", os.environ.get("RAYGRID_CUDA", "AUTO"))
+    """NVIDIA's compiler on PyPI, if a build with these config settings needs it."""
+    wanted = (settings or {}).get(f"{_DEFINE}RAYGRID_CUDA", os.environ.get("RAYGRID_CUDA", "AUTO"))
     published = platform.system() == "Linux" and platform.machine() in ("x86_64", "aarch64")
-    named = "cmake.define.CMAKE_CUDA_COMPILER" in settings
-    if str(wanted).upper() in _CMAKE_FALSE or not published or named or _has_nvcc():
+    if str(wanted).upper() in _CMAKE_FALSE or not published or _has_working_nvcc(settings):
         return []
     return [f"cuda-toolkit[nvcc,cudart,cccl]=={_toolkit_version()}"]
 
