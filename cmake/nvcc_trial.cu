@@ -10,8 +10,12 @@
 #include <numbers>
 #include <sstream>
 
-static __global__ void trial_kernel(float* value) {
+namespace {
+
+__global__ void trial_kernel(float* value) {
   *value = std::sin(*value * std::numbers::pi_v<float>);
 }
+
+}  // namespace
 
 int main() { trial_kernel<<<1, 1>>>(nullptr); }
