@@ -25,6 +25,14 @@ jobs:
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
 
+  floors:
+    runs-on: ubuntu-24.04
+    container: python:3.10-bookworm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/test-floors
+
   wheel:
     runs-on: ubuntu-24.04
     container: debian:12
