@@ -1,5 +1,8 @@
 """Fits a hash grid and a small MLP to one picture.
 
+This is the image task of Müller et al., "Instant Neural Graphics Primitives with a Multiresolution
+Hash Encoding" (2022).
+
 python examples/fit_image.py [photo.jpg] --out fitted.png
 """
 

@@ -1,5 +1,8 @@
 """A radiance field in plain PyTorch, from raygrid's operators, trained on a generated scene.
 
+The model is a small Instant NGP (Müller et al., "Instant Neural Graphics Primitives with a
+Multiresolution Hash Encoding", 2022).
+
 python examples/nerf_from_parts.py --out view.png
 """
 
@@ -62,7 +65,7 @@ def train(
             positions = samples.positions(origins, directions)
             density, colour = field(positions, samples.per_sample(directions))
         result = raygrid.composite(samples, density, colour)
-        # Against a random background, empty space cannot be painted in: it has to be clear.
+        # A random background stops the field from filling empty space with the background's colour.
         background = torch.rand_like(result.values)
         predicted = result.values + background * (1 - result.opacity[:, None])
         (predicted - over(background, pixels[chosen])).square().mean().backward()
@@ -86,7 +89,8 @@ def main(argv: list[str] | None = None) -> None:
         photos, held_out = nerf.PhotoSet(capture.train), nerf.PhotoSet(capture.test[:1])
     field, occupancy = train(photos, torch.device(args.device), args.steps, args.batch)
 
-    view = raygrid.render_rays(occupancy, *held_out.cameras[0].rays(args.device), field, STEP)
+    with torch.no_grad():
+        view = raygrid.render_rays(occupancy, *held_out.cameras[0].rays(args.device), field, STEP)
     drawn = (view.values + 1 - view.opacity[..., None]).clamp(0, 1).cpu()
     Image.fromarray((drawn * 255).round().byte().numpy()).save(args.out)
     error = (drawn - over(1.0, held_out[0] / 255)).square().mean()

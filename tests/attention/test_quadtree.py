@@ -256,3 +256,35 @@ def test_the_raw_backward_pass_checks_its_shapes(device):
     index = torch.zeros(1, 1, 2, 1, dtype=torch.int64, device=device)
     with pytest.raises(ValueError, match=r"key must have shape .* with D = 3, as in query"):
         score_backward(torch.ones(1, 1, 4, 2, 1, device=device), query, key, index)
+
+
+@every_kind
+def test_masked_padding_has_no_effect(device, kind):
+    module = raygrid.QuadTreeAttention(2, 4, (2, 2, 1), **KINDS[kind]).to(device).double()
+    maps = [pyramid((5, 7), 1, 8, device)[0] for _ in range(3)]
+    mask = torch.zeros(2, 8, 12, dtype=torch.bool, device=device)
+    mask[:, :5, :7] = True
+    padded = (torch.nn.functional.pad(x, (0, 5, 0, 3), value=math.nan) for x in maps)
+    found, expected = module(*padded, mask, mask), module(*maps).flatten(0, 1)
+    assert not found[~mask.flatten(1)].any()
+    found = found[mask.flatten(1)]
+    assert_near(found, expected)
+    incoming, inputs = torch.randn_like(found), [*maps, *module.parameters()]
+    for pair in zip(*(gradients(own, inputs, incoming) for own in (found, expected)), strict=True):
+        assert_near(*pair)
+
+
+def test_masked_cells_stay_out_of_a_level_that_is_completed(device):
+    module = raygrid.QuadTreeAttention(2, 4, (2, 1)).to(device).double()
+    fine, coarse = (torch.randn(1, 8, n, n, device=device).double() for n in (5, 2))
+    mask = torch.ones(1, 5, 5, dtype=torch.bool, device=device)
+    mask[0, 4, 1] = False
+    clean, spoilt = [fine, coarse], [fine.where(mask[:, None], math.nan), coarse]
+    assert_near(*(module(x, x, x, mask, mask) for x in (spoilt, clean)))
+
+
+def test_lepe_layers_with_hooks_are_called(device):
+    module = raygrid.QuadTreeAttention(2, 4, (3, 2, 1), lepe=True).to(device).double()
+    module.get_vs[1].register_forward_hook(lambda layer, inputs, output: 3 * output)
+    maps = (pyramid((7, 10), 3, 8, device) for _ in range(3))
+    assert_equals_oracle(module, *maps, torch.rand(2, 7, 10, device=device) < 0.6)

@@ -40,8 +40,8 @@ def fake(name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def skip_autograd() -> AbstractContextManager[Any]:
-    """While no gradients are recorded, saves an operator's detour through its Python wrapper for
-    autograd, which costs as much as the call."""
+    """Bypasses an operator's Python autograd wrapper while no gradients are recorded. The wrapper
+    costs as much as the call."""
     if torch.compiler.is_compiling() or torch.is_grad_enabled():
         return nullcontext()
     return _below_autograd()
@@ -51,6 +51,30 @@ def refuse_derivative(what: str) -> NoReturn:
     raise RuntimeError(f"raygrid does not compute {what}")
 
 
+def wants_gradient(*values: object) -> bool:
+    """Whether autograd is recording, and any of these is a tensor that requires a gradient."""
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, anchor: Tensor, what: str) -> Tensor:
+        ctx.what = what
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> None:
+        refuse_derivative(ctx.what)
+
+
+def refusing_backward(result: Tensor, what: str) -> Tensor:
+    """A copy of `result` whose backward pass raises. A detached result would add nothing to the
+    gradient of a loss with other terms, and nobody would be told."""
+    anchor = torch.zeros((), device=result.device, requires_grad=True)
+    tied: Tensor = _Refusal.apply(result, anchor, what)
+    return tied
+
+
 def has_tangent(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
@@ -58,6 +82,6 @@ def has_tangent(*tensors: Tensor | None) -> bool:
 
 
 def refuse_forward_mode(*tensors: Tensor | None) -> None:
-    """torch would give a custom operator's result a tangent of zero, without a word."""
+    """Otherwise torch would silently give a custom operator's result a tangent of zero."""
     if has_tangent(*tensors):
         refuse_derivative("forward-mode derivatives")

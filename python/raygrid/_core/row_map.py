@@ -1,5 +1,8 @@
-"""Autograd for the native functions of one row. One operator gives values, gradients, and the
-derivatives of both along a tangent, so that it is its own backward."""
+"""Autograd for native functions that map each row on its own.
+
+One operator gives values, gradients, and the derivatives of both along a tangent, so it is its own
+backward pass.
+"""
 
 from typing import Any
 
@@ -7,7 +10,14 @@ import torch
 from torch import Tensor
 
 from raygrid._core.checks import as_matrix, working_dtype
-from raygrid._core.native import fake, has_tangent, ops, refuse_derivative, refuse_forward_mode
+from raygrid._core.native import (
+    fake,
+    has_tangent,
+    ops,
+    refuse_derivative,
+    refuse_forward_mode,
+    wants_gradient,
+)
 
 
 @fake("row_map")
@@ -40,7 +50,7 @@ torch.library.register_autograd("raygrid::row_map", _backward, setup_context=_sa
 
 
 class _WithForwardMode(torch.autograd.Function):
-    """A registered operator can have no forward mode, and this cannot be compiled."""
+    """Adds forward mode, which a registered operator cannot have. It cannot be compiled."""
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -62,6 +72,8 @@ class _WithForwardMode(torch.autograd.Function):
 
 def row_map(name: str, inputs: Tensor, outputs: int, *constants: float) -> Tensor:
     """[..., inputs] to [..., outputs], in float32 or float64."""
+    if wants_gradient(*constants):
+        refuse_derivative(f"gradients for the scalar arguments of {name}: pass plain numbers")
     rows = as_matrix(inputs).to(working_dtype(inputs))
     operator = _WithForwardMode.apply if has_tangent(rows) else ops.row_map
     result: Tensor = operator(rows, None, None, name, [float(c) for c in constants], outputs)

@@ -9,13 +9,13 @@ import torch
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For many small operations, which would each wait for all threads, and so for any busy core.
+    """Runs PyTorch on one thread, so that small operations do not each wait for a busy core.
 
-    With `torch.set_num_threads`, threads that first use PyTorch meanwhile keep the limit for good.
+    `torch.set_num_threads` would permanently limit any thread that first used PyTorch meanwhile.
     """
     # Asking also makes PyTorch set this thread up, which would otherwise undo the limit later.
     threads = torch.get_num_threads()
-    # Names are looked up in all that this links, so they are those of PyTorch's own runtimes.
+    # Symbols resolve through this library's dependencies: PyTorch's own OpenMP and MKL.
     runtimes = ctypes.CDLL(torch._C.__file__)
     with ExitStack() as undo:
         if set_openmp := getattr(runtimes, "omp_set_num_threads", None):

@@ -1,5 +1,8 @@
-"""Scores and weighted sums over listed rows of a table. The native products are each other's
-gradients, so they differentiate to any order."""
+"""The sparse products of QuadTree attention (Tang et al., "QuadTree Attention for Vision
+Transformers", 2022): scores and weighted sums over listed rows of a table.
+
+The three native products are each other's gradients, so they differentiate to any order.
+"""
 
 from typing import Any
 
@@ -93,22 +96,24 @@ def _lists(index: Tensor, rows: int, check: bool) -> Tensor:
 
 
 def indexed_scores(query: Tensor, key: Tensor, index: Tensor, check: bool = False) -> Tensor:
-    """The unscaled dot product of each query with the keys that are listed for it.
+    """The unscaled dot product of each query with the K keys that are listed for it.
 
     Args:
-        query: [B, N, F, H, D]: F siblings at each of N positions, with H heads.
-        key: [B, M, H, D].
-        index: int32 or int64 in [0, M): [B, N, K, H], or [B, N, F, K, H] if siblings differ.
-        check: on CUDA, waits for the index and raises if any is out of range. Otherwise its results
-            are NaN there. The CPU always raises.
+        query: `[B, N, F, H, D]`: F siblings at each of N positions, with H heads.
+        key: `[B, M, H, D]`.
+        index: int32 or int64 in [0, M): `[B, N, K, H]`, or `[B, N, F, K, H]` if the siblings have
+            their own lists.
+        check: on CUDA, whether to wait for the index and raise if any is out of range. Otherwise
+            its results are NaN. The CPU always raises.
 
     Returns:
-        [B, N, F, K, H].
+        `[B, N, F, K, H]`.
 
-    >>> key = torch.tensor([2.0, 5]).view(1, 2, 1, 1)
-    >>> index = torch.tensor([1, 0, 1]).view(1, 1, 3, 1)
-    >>> indexed_scores(torch.ones(1, 1, 1, 1, 1), key, index).flatten()
-    tensor([5., 2., 5.])
+    Examples:
+        >>> key = torch.tensor([2.0, 5]).view(1, 2, 1, 1)
+        >>> index = torch.tensor([1, 0, 1]).view(1, 1, 3, 1)
+        >>> indexed_scores(torch.ones(1, 1, 1, 1, 1), key, index).flatten()
+        tensor([5., 2., 5.])
     """
     sizes = match_shapes(
         query=(query, "B N F H D"), key=(key, "B M H D"), index=_index_pattern(index)
@@ -122,9 +127,25 @@ def indexed_scores(query: Tensor, key: Tensor, index: Tensor, check: bool = Fals
 
 
 def aggregate_values(score: Tensor, value: Tensor, index: Tensor, check: bool = False) -> Tensor:
-    """The sum over K of score [B, N, F, K, H] times the listed rows of value [B, M, H, D].
+    """The weighted sum of the K values that are listed for each query.
 
-    It gives [B, N, F, H, D], and normalises nothing. The rest is as for `indexed_scores`.
+    Args:
+        score: `[B, N, F, K, H]`: the weights for F siblings at each of N positions, with H heads.
+            They are not normalised here.
+        value: `[B, M, H, D]`.
+        index: int32 or int64 in [0, M): `[B, N, K, H]`, or `[B, N, F, K, H]` if the siblings have
+            their own lists.
+        check: on CUDA, whether to wait for the index and raise if any is out of range. Otherwise
+            its results are NaN. The CPU always raises.
+
+    Returns:
+        `[B, N, F, H, D]`.
+
+    Examples:
+        >>> value = torch.tensor([2.0, 5]).view(1, 2, 1, 1)
+        >>> index = torch.tensor([1, 0, 1]).view(1, 1, 3, 1)
+        >>> aggregate_values(torch.ones(1, 1, 1, 3, 1), value, index).flatten()
+        tensor([12.])
     """
     sizes = match_shapes(
         score=(score, "B N F K H"), value=(value, "B M H D"), index=_index_pattern(index)

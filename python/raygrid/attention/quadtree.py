@@ -1,75 +1,44 @@
-"""QuadTree attention (Tang et al., 2022)."""
+"""QuadTree attention (Tang et al., "QuadTree Attention for Vision Transformers", 2022)."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d
 
 from raygrid._core.checks import check_same_device, working_dtype
+from raygrid._core.modules import is_plain
 from raygrid._core.native import refuse_forward_mode
 from raygrid.attention._levels import Levels
+from raygrid.attention._pyramids import completed, mask_pyramid, masked, pooled
 from raygrid.attention._shapes import common_float, match_shapes
 
 Pyramid = Tensor | Sequence[Tensor]
-
-
-def _halved(x: Tensor) -> Tensor:
-    # Pooling refuses a map with no cells.
-    return avg_pool2d(x, 2, ceil_mode=True) if x.numel() else x[:, :, ::2, ::2]
-
-
-def _completed(name: str, maps: Sequence[Tensor]) -> list[Tensor]:
-    """Gives a level that was rounded down the row or column it lacks, from the level before."""
-    whole = [maps[0]]
-    for level, own in enumerate(maps[1:], 1):
-        sides = zip(own.shape[2:], maps[level - 1].shape[2:], whole[-1].shape[2:], strict=True)
-        if not all(given // 2 <= side <= (full + 1) // 2 for side, given, full in sides):
-            raise ValueError(
-                f"{name}[{level}] must be half the size of {name}[{level - 1}], which is "
-                f"{list(maps[level - 1].shape[2:])}, but is {list(own.shape[2:])}"
-            )
-        height, width = own.shape[2:]
-        if 2 * height < whole[-1].shape[2] or 2 * width < whole[-1].shape[3]:
-            pooled = _halved(whole[-1])
-            own = torch.cat(
-                [torch.cat([own, pooled[:, :, :height, width:]], 3), pooled[:, :, height:]], 2
-            )
-        whole.append(own)
-    return whole
-
-
-def _as_mask(name: str, mask: Tensor, finest: Tensor) -> Tensor:
-    batches, _, height, width = finest.shape
-    if not isinstance(mask, Tensor) or mask.shape not in (
-        (batches, height, width),
-        (batches, height * width),
-    ):
-        given = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-        raise ValueError(
-            f"{name} must have shape {[batches, height, width]} or be that flattened, not {given}"
-        )
-    check_same_device(**{"queries": finest, name: mask})
-    return mask.reshape(batches, height, width).bool()
+# For the queries, keys and values: the name of their mask, and the mask.
+_Masks = dict[str, tuple[str, Tensor | None]]
 
 
 class QuadTreeAttention(nn.Module):
-    """Attention from coarse to fine: a query looks only at the children of the keys that its parent
-    found most probable. The choice of keys has no gradient.
+    """Attention from coarse to fine over a pyramid of feature maps.
+
+    A query attends only to the children of the top-k keys of its parent. The choice of keys has no
+    gradient.
 
     Args:
-        heads, dim: the maps have heads * dim channels, head by head.
+        heads: the number of heads. The maps have `heads * dim` channels, head by head.
+        dim: the channels of each head.
         topks: how many keys a query keeps at each level, from the coarsest. Its length is the
             number of levels, and its last entry is not used.
         variant: "B" takes a softmax at each level, and mixes the levels' messages by the softmax of
-            the parameter `weight`. "A" shares a kept key's probability out among its children.
-        lepe: in variant B, adds a depthwise 3 x 3 convolution of each level's values.
+            the parameter `weight`. "A" divides a kept key's probability among its children.
+        lepe: in variant B, whether to add the locally enhanced positional encoding: a depthwise 3 x
+            3 convolution of each level's values.
 
-    >>> attention = QuadTreeAttention(heads=2, dim=8, topks=(4, 4))
-    >>> x = torch.randn(1, 16, 3, 2)
-    >>> attention(x, x, x).shape
-    torch.Size([1, 6, 2, 8])
+    Examples:
+        >>> attention = QuadTreeAttention(heads=2, dim=8, topks=(4, 4))
+        >>> x = torch.randn(1, 16, 3, 2)
+        >>> attention(x, x, x).shape
+        torch.Size([1, 6, 2, 8])
     """
 
     def __init__(
@@ -115,28 +84,36 @@ class QuadTreeAttention(nn.Module):
         q_mask: Tensor | None = None,
         kv_mask: Tensor | None = None,
     ) -> Tensor:
-        """Gives [B, height * width, heads, dim] for the finest queries, row by row.
+        """Attends from the queries to the keys.
 
         Args:
-            queries, keys, values: lists of [B, heads * dim, height, width], the finest first, each
-                half the size of the one before, rounded either way. Or just the finest, to be
-                pooled. The queries' size may differ from the others'.
-            q_mask, kv_mask: [B, height, width] of the finest level, true where valid. A coarser
-                key is valid if any child is. A query that is masked, or sees no key, gives zero.
+            queries: a list of `[B, heads * dim, height, width]`, the finest first, each half the
+                size of the one before, rounded either way. Or just the finest, which is then pooled
+                by averaging its valid cells.
+            keys: likewise. Their size may differ from the queries'.
+            values: as the keys, and of their size.
+            q_mask: `[B, height, width]` of the finest queries, true where valid. A query that is
+                masked, or sees no key, gives zero.
+            kv_mask: the same for the finest keys and values. A coarser cell is valid if any of its
+                children is.
+
+        Returns:
+            `[B, height * width, heads, dim]` for the finest queries, row by row.
         """
         named = {"queries": queries, "keys": keys, "values": values}
+        of_keys = "kv_mask", kv_mask
+        given: _Masks = {"queries": ("q_mask", q_mask), "keys": of_keys, "values": of_keys}
         queries, keys, values = self._pyramids(
-            {name: self._levels(name, maps) for name, maps in named.items()}
+            {name: self._levels(name, maps, given) for name, maps in named.items()}, given
         )
-        masks: list[Tensor | None] = [None] * len(keys)
-        if kv_mask is not None:
-            masks[0] = mask = _as_mask("kv_mask", kv_mask, keys[0])
-            for level in range(1, len(keys)):
-                masks[level] = mask = _halved(mask[:, None].float())[:, 0] > 0
-
         levels, real = len(keys), working_dtype(queries[0])
+        masks = mask_pyramid(*of_keys, keys[0], levels)
+        q_masks = mask_pyramid(*given["queries"], queries[0], levels)
+        queries = [masked(level, mask) for level, mask in zip(queries, q_masks, strict=True)]
+
         weights = self.weight.softmax(0, real)[:levels] if self.variant == "B" else None
-        taps = self._taps(weights) if self.lepe and weights is not None else None
+        fuses_lepe = self.lepe and all(is_plain(layer, nn.Conv2d) for layer in self.get_vs)
+        taps = self._taps(weights) if fuses_lepe and weights is not None else None
         keeps, candidates = [], keys[-1].shape[2] * keys[-1].shape[3]
         for step in range(levels):
             keeps.append(min(self._keep(step, levels), candidates))
@@ -147,10 +124,10 @@ class QuadTreeAttention(nn.Module):
             # Dynamo cannot trace a Function that is given one tensor twice, as in self-attention.
             maps = [x if x is None else x.view_as(x) for x in maps]
         message = Levels.apply(self.heads, tuple(keeps), weights, taps, *maps)
-        if q_mask is not None:
-            message = message.where(
-                _as_mask("q_mask", q_mask, queries[0]).flatten(1)[..., None, None], 0
-            )
+        if self.lepe and not fuses_lepe and weights is not None:
+            message = message + self._lepe_by_layers(values, masks, weights)
+        if q_masks[0] is not None:
+            message = message.where(q_masks[0].flatten(1)[..., None, None], 0)
         output: Tensor = message.to(queries[0].dtype).contiguous()
         return output
 
@@ -164,7 +141,21 @@ class QuadTreeAttention(nn.Module):
         taps = torch.cat([kernels, torch.stack([layer.bias for layer in layers])[:, None]], 1)
         return taps.to(weights.dtype) * weights[:, None, None]
 
-    def _levels(self, name: str, maps: Pyramid) -> list[Tensor]:
+    def _lepe_by_layers(
+        self, values: Sequence[Tensor], masks: Sequence[Tensor | None], weights: Tensor
+    ) -> Tensor:
+        """The LePE term from calling the layers, for those that have hooks or adapters."""
+        total = weights.new_zeros(())
+        for step, level in enumerate(reversed(range(len(values)))):
+            shown = masked(values[level], masks[level])
+            if step > 0:
+                doubled = total.repeat_interleave(2, 2).repeat_interleave(2, 3)
+                total = doubled[:, :, : shown.shape[2], : shown.shape[3]]
+            local = self.get_vs[step](shown.to(self.weight.dtype))
+            total = total + weights[step] * local.to(weights.dtype)
+        return torch.unflatten(total.flatten(2).mT, 2, (self.heads, self.dim))
+
+    def _levels(self, name: str, maps: Pyramid, masks: _Masks) -> list[Tensor]:
         if not isinstance(maps, Tensor):
             return list(maps)
         if maps.dim() != 4 or not maps.is_floating_point():
@@ -173,11 +164,11 @@ class QuadTreeAttention(nn.Module):
                 f"not {maps.dtype} of shape {list(maps.shape)}"
             )
         levels = [maps]
-        while len(levels) < len(self.topks):
-            levels.append(_halved(levels[-1]))
+        for mask in mask_pyramid(*masks[name], maps, len(self.topks))[:-1]:
+            levels.append(pooled(levels[-1], mask))
         return levels
 
-    def _pyramids(self, named: dict[str, list[Tensor]]) -> list[list[Tensor]]:
+    def _pyramids(self, named: dict[str, list[Tensor]], masks: _Masks) -> list[list[Tensor]]:
         """Checked, of one dtype, and with every level rounded up."""
         counts = [len(maps) for maps in named.values()]
         if min(counts) != max(counts) or not 0 < counts[0] <= len(self.topks):
@@ -186,14 +177,14 @@ class QuadTreeAttention(nn.Module):
                 f"{len(self.topks)}, not {counts}"
             )
         if not self._need_nothing(named):
-            named = self._checked_and_completed(named)
+            named = self._checked_and_completed(named, masks)
         if self.variant == "B":
             check_same_device(queries=named["queries"][0], weight=self.weight)
         refuse_forward_mode(*(own for maps in named.values() for own in maps))
         return list(named.values())
 
     def _need_nothing(self, named: dict[str, list[Tensor]]) -> bool:
-        """The usual case, told quickly: on a GPU the full checks take as long as the kernels."""
+        """A quick test for the usual case: on a GPU the full checks take as long as the kernels."""
         first, keys = named["queries"][0], named["keys"][0]
         if not all(isinstance(x, Tensor) and x.dim() == 4 for x in (first, keys)):
             return False
@@ -208,7 +199,9 @@ class QuadTreeAttention(nn.Module):
                 height, width = (height + 1) // 2, (width + 1) // 2
         return first.is_floating_point()
 
-    def _checked_and_completed(self, named: dict[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+    def _checked_and_completed(
+        self, named: dict[str, list[Tensor]], masks: _Masks
+    ) -> dict[str, list[Tensor]]:
         patterns = {}
         for name, maps in named.items():
             side = "" if name == "queries" or self.lepe else "key_"
@@ -221,5 +214,10 @@ class QuadTreeAttention(nn.Module):
             )
         dtype = common_float(**{name: own for name, (own, _) in patterns.items()})
         return {
-            name: _completed(name, [own.to(dtype) for own in maps]) for name, maps in named.items()
+            name: completed(
+                name,
+                [own.to(dtype) for own in maps],
+                mask_pyramid(*masks[name], maps[0], len(maps)),
+            )
+            for name, maps in named.items()
         }

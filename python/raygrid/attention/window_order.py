@@ -1,4 +1,5 @@
-"""An order for the patches of images and videos in which each window is contiguous."""
+"""An order for the patches of images and videos in which each window is contiguous (Bai et al.,
+"Qwen2.5-VL Technical Report", 2025)."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -41,7 +42,7 @@ def _(on_device: Tensor, grid: Tensor, merge: int, *others: Any) -> tuple[Tensor
 
 
 def known_end(starts: Tensor) -> int | None:
-    """The last of a list of starts that was made here and is unchanged, without asking the GPU."""
+    """The last of boundaries that were made here and are unchanged, without waiting for the GPU."""
     version, end = getattr(starts, "_raygrid_end", (None, None))
     return end if version is not None and version == _version_of(starts) else None
 
@@ -87,9 +88,22 @@ def window_index(
 ) -> tuple[Tensor, Tensor]:
     """The `index` and `cu_seqlens` of `window_layout`.
 
-    >>> index, cu_seqlens = window_index([[1, 4, 10]])
-    >>> index.tolist(), cu_seqlens.tolist()
-    ([0, 1, 2, 3, 5, 6, 7, 8, 4, 9], [0, 32, 40])
+    Args:
+        grid_thw: integers `[N, 3]`: the frames, height and width, in patches, of each image or
+            video.
+        merge_size: a cell is this many patches square, and those are consecutive tokens. Cells are
+            numbered by row of `grid_thw`, frame, y and x.
+        window: a window's side, in cells.
+        device: of the results; by default the grid's. Only a grid that is on the GPU is waited for.
+
+    Returns:
+        The cells in window order, as int64 `[cells]`, and the windows' boundaries in tokens, as
+        int32 `[windows + 1]`.
+
+    Examples:
+        >>> index, cu_seqlens = window_index([[1, 4, 10]])
+        >>> index.tolist(), cu_seqlens.tolist()
+        ([0, 1, 2, 3, 5, 6, 7, 8, 4, 9], [0, 32, 40])
     """
     return order_windows(grid_thw, merge_size, window, device, merge_size**2, True, False)[:2]
 
@@ -97,14 +111,24 @@ def window_index(
 def window_layout(
     grid_thw: Grids, merge_size: int = 2, window: int = 4, device: Device = None
 ) -> WindowLayout:
-    """Tiles each frame, from its top left, by windows of `window` x `window` cells.
+    """Tiles each frame by square windows, from its top left.
 
     Args:
-        grid_thw: a row for each image or video: its frames, height and width in patches.
-        merge_size: a cell is this many patches square, which are consecutive tokens. Cells are
+        grid_thw: integers `[N, 3]`: the frames, height and width, in patches, of each image or
+            video.
+        merge_size: a cell is this many patches square, and those are consecutive tokens. Cells are
             numbered by row of `grid_thw`, frame, y and x.
-        device: of the results; by default the grid's. The sizes are worked out on the host, so only
-            a grid that is on the GPU is waited for.
+        window: a window's side, in cells.
+        device: of the results; by default the grid's. Only a grid that is on the GPU is waited for.
+
+    Returns:
+        The cells' order `[cells]` and its inverse, the boundaries of the windows `[windows + 1]`
+        and of the frames `[frames + 1]`, and the patches' positions `[tokens, 2]`.
+
+    Examples:
+        >>> layout = window_layout([[1, 2, 3]], merge_size=1, window=2)
+        >>> layout.index.tolist(), layout.cu_seqlens.tolist()
+        ([0, 1, 3, 4, 2, 5], [0, 4, 6])
     """
     return order_windows(grid_thw, merge_size, window, device, merge_size**2, True, True)
 

@@ -1,4 +1,6 @@
-"""Attention within ragged windows of tokens, and the rotary embedding."""
+"""Attention within ragged windows of tokens, tiled as in FlashAttention (Dao, "FlashAttention-2:
+Faster Attention with Better Parallelism and Work Partitioning", 2023), and RoPE (Su et al.,
+"RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021)."""
 
 from typing import Any
 
@@ -6,7 +8,14 @@ import torch
 from torch import Tensor
 
 from raygrid._core.checks import autocast_dtype, working_dtype
-from raygrid._core.native import fake, ops, refuse_derivative, refuse_forward_mode, skip_autograd
+from raygrid._core.native import (
+    fake,
+    ops,
+    refuse_derivative,
+    refuse_forward_mode,
+    skip_autograd,
+    wants_gradient,
+)
 from raygrid.attention._shapes import check_integers, common_float, match_shapes
 from raygrid.attention.window_order import known_end
 
@@ -69,7 +78,7 @@ torch.library.register_autograd(
 
 
 def _are_alike(first: Tensor, *others: Tensor) -> bool:
-    """The usual case, told quickly: on a GPU the full checks take longer than the kernel."""
+    """A quick test for the usual case: on a GPU the full checks take longer than the kernel."""
     if not (isinstance(first, Tensor) and first.is_floating_point()):
         return False
     kind = first.shape, first.dtype, first.device
@@ -93,8 +102,22 @@ def _angles(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x * cos + rotate_half(x) * sin` for x [tokens, heads, dim] and angles [tokens, dim]: channel
-    d turns with channel d + dim / 2. It is worked out in float32 or better, and has x's dtype."""
+    """The rotary position embedding, `x * cos + rotate_half(x) * sin`.
+
+    Channels d and d + dim / 2 are rotated as a pair, in float32 or better.
+
+    Args:
+        x: `[tokens, heads, dim]`, with an even `dim`.
+        cos: `[tokens, dim]`: the cosines of the angles.
+        sin: `[tokens, dim]`: their sines.
+
+    Returns:
+        `[tokens, heads, dim]`, in the dtype of `x`.
+
+    Examples:
+        >>> apply_rotary(torch.tensor([[[1.0, 2]]]), torch.zeros(1, 2), torch.ones(1, 2))
+        tensor([[[-2.,  1.]]])
+    """
     cos, sin = _angles(x, cos, sin)
     common_float(x=x)
     refuse_forward_mode(x)
@@ -128,17 +151,25 @@ def window_attention(
     sin: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """Each token attends to those of its own window.
+    """Softmax attention in which each token attends to those of its own window.
 
     Args:
-        q, k, v: [tokens, heads, dim]. Views of a packed projection are read in place.
-        cu_seqlens: [windows + 1], rising from 0 to the number of tokens; on q's device or the CPU.
-        cos, sin: [tokens, dim], to rotate q and k first as `apply_rotary` does.
-        scale: of the scores; by default dim^-0.5.
+        q: the queries, `[tokens, heads, dim]`. Views of a packed projection are read in place.
+        k: the keys, likewise.
+        v: the values, likewise.
+        cu_seqlens: `[windows + 1]`, rising from 0 to the number of tokens; on q's device or the
+            CPU.
+        cos: `[tokens, dim]`, to rotate q and k first as `apply_rotary` does.
+        sin: `[tokens, dim]`, given together with `cos`.
+        scale: the factor on the scores; by default `dim ** -0.5`.
 
-    >>> v = torch.tensor([1.0, 3, 8]).view(3, 1, 1)
-    >>> window_attention(0 * v, v, v, torch.tensor([0, 2, 3])).flatten()
-    tensor([2., 2., 8.])
+    Returns:
+        `[tokens, heads, dim]`.
+
+    Examples:
+        >>> v = torch.tensor([1.0, 3, 8]).view(3, 1, 1)
+        >>> window_attention(0 * v, v, v, torch.tensor([0, 2, 3])).flatten()
+        tensor([2., 2., 8.])
     """
     if _are_alike(q, k, v) and q.dim() == 3:
         dtype = autocast_dtype(q)
@@ -153,14 +184,14 @@ def window_attention(
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if cos is not None and sin is not None:
         cos, sin = _angles(q, cos, sin)
-        if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+        if wants_gradient(cos, sin):
             # The fused kernel has no gradient for the angles.
             q, k, cos, sin = apply_rotary(q, cos, sin), apply_rotary(k, cos, sin), None, None
     elif cos is not None or sin is not None:
         raise ValueError("cos and sin must be given together")
     if scale is None:
         scale = max(q.shape[2], 1) ** -0.5
-    elif getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
+    elif wants_gradient(scale):
         refuse_derivative("a gradient for scale: multiply q by it, and pass scale=1")
     with skip_autograd():
         output: Tensor = ops.window_attention(q, k, v, starts, cos, sin, scale)[0]

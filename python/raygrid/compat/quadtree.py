@@ -14,7 +14,16 @@ _TOPKS = (32, 32, 32, 32)
 
 
 class QTAttA(QuadTreeAttention):
-    """As upstream, it ignores `scale` and the arguments for dropout."""
+    """Variant A of `QuadTreeAttention`, with upstream's signature.
+
+    Args:
+        nhead: the number of heads.
+        dim: the channels of each head.
+        topks: how many keys a query keeps at each level, from the coarsest.
+        use_dropout: ignored, as upstream.
+        attention_dropout: ignored, as upstream.
+        scale: ignored, as upstream.
+    """
 
     def __init__(
         self,
@@ -34,7 +43,17 @@ class QTAttA(QuadTreeAttention):
 
 
 class QTAttB(QuadTreeAttention):
-    """`scale` is the number of levels. As upstream, it ignores the arguments for dropout."""
+    """Variant B of `QuadTreeAttention`, with upstream's signature.
+
+    Args:
+        nhead: the number of heads.
+        dim: the channels of each head.
+        topks: how many keys a query keeps at each level, from the coarsest.
+        use_dropout: ignored, as upstream.
+        attention_dropout: ignored, as upstream.
+        scale: the number of levels.
+        lepe: whether to add a depthwise 3 x 3 convolution of each level's values.
+    """
 
     def __init__(
         self,
@@ -61,10 +80,24 @@ def _may_wait(index: Tensor) -> bool:
 
 
 def score_computation_op(query: Tensor, key: Tensor, index: Tensor) -> Tensor:
+    """`indexed_scores` with a checked index, which gives `[B, N, F, K, H]`.
+
+    Args:
+        query: `[B, N, F, H, D]`.
+        key: `[B, M, H, D]`.
+        index: `[B, N, K, H]`.
+    """
     return indexed_scores(query, key, index, _may_wait(index))
 
 
 def value_aggregation_op(score: Tensor, value: Tensor, index: Tensor) -> Tensor:
+    """`aggregate_values` with a checked index, which gives `[B, N, F, H, D]`.
+
+    Args:
+        score: `[B, N, F, K, H]`.
+        value: `[B, M, H, D]`.
+        index: `[B, N, F, K, H]`.
+    """
     return aggregate_values(score, value, index, _may_wait(index))
 
 

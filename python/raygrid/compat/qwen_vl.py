@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, rms_norm, scaled_dot_product_attention
 
+from raygrid._core.modules import is_plain
 from raygrid.attention import apply_rotary, window_attention, window_layout
 from raygrid.attention.window_order import order_windows, window_in_cells
 
 Model = TypeVar("Model", bound=nn.Module)
 _NORMS = "Qwen2RMSNorm", "Qwen2_5_VLRMSNorm"
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # With fewer, launching the copies takes the host longer than they save an H100.
 _TOKENS_WORTH_PADDING = 3500
 
@@ -28,7 +28,20 @@ def get_vision_window_index(
     patch_size: int,
     kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As in `transformers.vision_utils`: the index on the CPU, and the boundaries by the grid."""
+    """Stands in for the function of `transformers.vision_utils`.
+
+    Args:
+        grid_thw: integers `[N, 3]`: the frames, height and width, in patches, of each image or
+            video.
+        spatial_merge_size: a cell's side, in patches.
+        window_size: a window's side, in pixels.
+        patch_size: a patch's side, in pixels.
+        kwargs: may hold both results, as `window_index` and `cu_window_seqlens`. They are removed
+            from it.
+
+    Returns:
+        The cells in window order, on the CPU, and the windows' boundaries, on the grid's device.
+    """
     given = [(kwargs or {}).pop(name, None) for name in ("window_index", "cu_window_seqlens")]
     if given[0] is not None and given[1] is not None:
         return given[0], given[1]
@@ -40,8 +53,17 @@ def get_vision_window_index(
 
 
 def get_window_index(self: Any, grid_thw: Tensor) -> tuple[Tensor, list[int]]:
-    """As the tower's method before transformers 5.9, whose list repeats a boundary for each of the
-    empty windows that it adds where a side divides evenly."""
+    """Stands in for the vision tower's method before transformers 5.9.
+
+    Args:
+        self: the vision tower.
+        grid_thw: integers `[N, 3]`: the frames, height and width, in patches, of each image or
+            video.
+
+    Returns:
+        The cells in window order, and the windows' boundaries. As in the original, a side that
+        divides evenly adds empty windows, whose boundaries repeat.
+    """
     merge, grid_thw = self.spatial_merge_size, grid_thw.cpu()
     index, _ = get_vision_window_index(grid_thw, merge, self.window_size, self.patch_size)
     window, sizes = (
@@ -104,20 +126,12 @@ def _normalize(module: Any, hidden_states: Tensor) -> Any:
     return rms_norm(hidden_states, weight.shape, weight, module.variance_epsilon).to(weight.dtype)
 
 
-def _is_plain(layer: Any) -> bool:
-    """Whether calling it is only a product with its weight: no adapter, quantisation or hook."""
-    return (
-        type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
-        and "forward" not in vars(layer)
-        and not any(getattr(layer, name) for name in _HOOKS)
-    )
-
-
 def _feed_forward(module: Any, hidden_state: Tensor) -> Any:
     """The published towers' MLPs are 3420 wide, but cuBLAS's fast kernels need a multiple of 8."""
     gate, up, down = layers = module.gate_proj, module.up_proj, module.down_proj
-    worthwhile = len(hidden_state) >= _TOKENS_WORTH_PADDING and all(map(_is_plain, layers))
+    worthwhile = len(hidden_state) >= _TOKENS_WORTH_PADDING and all(
+        is_plain(layer, nn.Linear) for layer in layers
+    )
     spare = -gate.weight.shape[0] % 8 if worthwhile else 0
     if not spare:
         return type(module).forward(module, hidden_state)
@@ -166,10 +180,16 @@ def _give_layout(
 
 
 def patch_qwen2_5_vl(model: Model) -> Model:
-    """Gives each Qwen2.5-VL vision tower in `model` faster attention, index, norms and MLPs.
+    """Gives Qwen2.5-VL's vision tower faster attention, window index, norms and MLPs.
 
     It changes those modules in place, but not their weights, their class or any other model. The
     attention weights can no longer be returned.
+
+    Args:
+        model: a transformers model that holds such a tower, or the tower itself.
+
+    Returns:
+        The same model.
     """
     kind = "Qwen2_5_VisionTransformerPretrainedModel"
     towers: list[Any] = [

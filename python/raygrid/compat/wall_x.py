@@ -27,7 +27,19 @@ def get_window_index(
     patch_size: int,
     spatial_merge_unit: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """As in `wall_x.fusions.ops`. With the default unit, the boundaries count cells."""
+    """Stands in for the function of `wall_x.fusions.ops`.
+
+    Args:
+        grid_thw: integers `[N, 3]`: the frames, height and width, in patches, of each image or
+            video.
+        spatial_merge_size: a cell's side, in patches.
+        window_size: a window's side, in pixels.
+        patch_size: a patch's side, in pixels.
+        spatial_merge_unit: the tokens of a cell. With the default, the boundaries count cells.
+
+    Returns:
+        The cells in window order, and the windows' boundaries, both int32.
+    """
     window = window_in_cells(window_size, spatial_merge_size, patch_size)
     return _backend_window_index(
         grid_thw, spatial_merge_size, window, patch_size, spatial_merge_unit

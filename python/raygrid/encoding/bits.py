@@ -1,4 +1,5 @@
-"""Morton codes and bit packing."""
+"""Bit packing, and Z-order codes (Morton, "A Computer Oriented Geodetic Data Base and a New
+Technique in File Sequencing", 1966)."""
 
 import torch
 from torch import Tensor
@@ -35,12 +36,18 @@ def _refuse_negative(result: Tensor, message: str) -> None:
 
 
 def morton_encode(coordinates: Tensor) -> Tensor:
-    """Integer coordinates [..., 3] in [0, 2^21) to int64 codes [...], x in the lowest bit.
+    """Interleaves the bits of three coordinates, with x in the lowest bit.
 
-    A coordinate out of range raises on the CPU, and gives the code -1 on CUDA or when compiled.
+    Args:
+        coordinates: integers `[..., 3]` in [0, 2^21). One that is out of range raises on the CPU,
+            and gives the code -1 on CUDA or when compiled.
 
-    >>> morton_encode(torch.tensor([1, 2, 0]))
-    tensor(17)
+    Returns:
+        int64 codes `[...]`.
+
+    Examples:
+        >>> morton_encode(torch.tensor([1, 2, 0]))
+        tensor(17)
     """
     if coordinates.shape[-1:] != (3,):
         raise ValueError(f"coordinates must have shape [..., 3], not {list(coordinates.shape)}")
@@ -50,17 +57,37 @@ def morton_encode(coordinates: Tensor) -> Tensor:
 
 
 def morton_decode(codes: Tensor) -> Tensor:
-    """The inverse of `morton_encode`. A negative code raises, or gives -1, as there."""
+    """The inverse of `morton_encode`.
+
+    Args:
+        codes: integers `[...]`. A negative one raises on the CPU, and gives coordinates of -1 on
+            CUDA or when compiled.
+
+    Returns:
+        int64 coordinates `[..., 3]`.
+
+    Examples:
+        >>> morton_decode(torch.tensor(17))
+        tensor([1, 2, 0])
+    """
     coordinates: Tensor = ops.morton_decode(_as_int64("codes", codes).flatten())
     _refuse_negative(coordinates, "codes must not be negative")
     return coordinates.view(*codes.shape, 3)
 
 
 def pack_bits(values: Tensor, threshold: float = 0.0) -> Tensor:
-    """Packs `values.flatten() > threshold` into uint8, low bit first.
+    """Packs `values.flatten() > threshold` into bytes, low bit first.
 
-    >>> pack_bits(torch.tensor([1.0, 0.0, 2.0]))
-    tensor([5], dtype=torch.uint8)
+    Args:
+        values: a tensor of any shape, with N elements.
+        threshold: the number that a value must exceed for its bit to be set.
+
+    Returns:
+        uint8 `[ceil(N / 8)]`.
+
+    Examples:
+        >>> pack_bits(torch.tensor([1.0, 0.0, 2.0]))
+        tensor([5], dtype=torch.uint8)
     """
     flat = values.detach().flatten().to(working_dtype(values))
     bits: Tensor = ops.pack_bits(flat, float(threshold))

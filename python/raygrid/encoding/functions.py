@@ -1,4 +1,6 @@
-"""Encodings and activations without parameters."""
+"""Encodings and activations without parameters. The frequency encoding is NeRF's (Mildenhall et
+al., "NeRF: Representing Scenes as Neural Radiance Fields for View Synthesis", 2020), without its
+factor of pi."""
 
 import torch
 from torch import Tensor
@@ -8,12 +10,18 @@ from raygrid._core.row_map import row_map
 
 
 def spherical_harmonics(directions: Tensor, degree: int) -> Tensor:
-    """The first `degree` bands of real spherical harmonics: [..., 3] to [..., degree ** 2].
+    """Evaluates the real spherical harmonics.
 
-    `degree` is 1 to 8. Directions should be unit vectors; they are not normalised here.
+    Args:
+        directions: unit vectors `[..., 3]`. They are not normalised here.
+        degree: the number of bands, 1 to 8.
 
-    >>> spherical_harmonics(torch.tensor([0.0, 0.0, 1.0]), 2).abs()
-    tensor([0.2821, 0.0000, 0.4886, 0.0000])
+    Returns:
+        `[..., degree ** 2]`, band by band.
+
+    Examples:
+        >>> spherical_harmonics(torch.tensor([0.0, 0.0, 1.0]), 2).abs()
+        tensor([0.2821, 0.0000, 0.4886, 0.0000])
     """
     check_rows("directions", directions, 3)
     if not 1 <= degree <= 8:
@@ -22,10 +30,18 @@ def spherical_harmonics(directions: Tensor, degree: int) -> Tensor:
 
 
 def frequency_encode(x: Tensor, degree: int) -> Tensor:
-    """x, then sin(2^k x) and cos(2^k x) for each k: [..., D] to [..., D * (1 + 2 * degree)].
+    """The positional encoding: x, then sin(2^k x) and cos(2^k x) for each k below `degree`.
 
-    >>> frequency_encode(torch.zeros(2), 1)
-    tensor([0., 0., 0., 0., 1., 1.])
+    Args:
+        x: `[..., D]`.
+        degree: the number of frequencies, 0 to 64.
+
+    Returns:
+        `[..., D * (1 + 2 * degree)]`.
+
+    Examples:
+        >>> frequency_encode(torch.zeros(2), 1)
+        tensor([0., 0., 0., 0., 1., 1.])
     """
     check_rows("x", x)
     if not 0 <= degree <= 64:
@@ -34,12 +50,26 @@ def frequency_encode(x: Tensor, degree: int) -> Tensor:
 
 
 def truncated_exp(x: Tensor, limit: float = 15.0) -> Tensor:
-    """exp(x) in float32 or better, with the gradient that it has at x clamped to +-`limit`."""
+    """exp(x) with a bounded gradient, as an activation for densities.
+
+    Args:
+        x: a tensor of any shape.
+        limit: 0 to 80. The gradient is that of exp at x clamped to ±`limit`.
+
+    Returns:
+        exp(x) in the shape of `x`, as float32 or float64. The value is not clamped.
+
+    Examples:
+        >>> x = torch.tensor(2.0, requires_grad=True)
+        >>> y = truncated_exp(x, limit=1)
+        >>> y.detach(), torch.autograd.grad(y, x)[0]
+        (tensor(7.3891), tensor(2.7183))
+    """
     if not 0 <= limit <= 80:
         raise ValueError(f"limit must be 0 to 80, not {limit}")
     largest = torch.finfo(working_dtype(x)).max
     x = x.to(working_dtype(x))
-    # Zero, with a slope of one. Infinities get no gradient.
+    # Zero, with a derivative of one. Infinities get no gradient.
     nothing = (x - x.detach()).where(x.abs() <= largest, 0)
     bounded = (x.detach().clamp(-limit, limit) + nothing).exp()
     return x.detach().exp() + (bounded - bounded.detach())

@@ -1,4 +1,7 @@
-"""Where each level of a multiresolution grid lies in its table, and how it is indexed."""
+"""Where each level of a multiresolution grid lies in its table, and how it is indexed.
+
+The spatial hash is that of Instant NGP, which hash_grid.py cites.
+"""
 
 import ctypes
 import math

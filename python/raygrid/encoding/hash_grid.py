@@ -1,4 +1,5 @@
-"""The multiresolution hash grid."""
+"""The multiresolution hash encoding of Instant NGP (Müller et al., "Instant Neural Graphics
+Primitives with a Multiresolution Hash Encoding", 2022)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,24 +24,32 @@ from raygrid.encoding.grid_layout import Convention, GridType, Interpolation, pl
 
 
 class HashGrid(nn.Module):
-    """Learned features on grids from `base_resolution` to `max_resolution`, interpolated.
+    """Interpolates learned features from grids of increasing resolution.
 
-    Maps [..., dim] in [0, 1] to [..., levels * features], level by level. A position outside, or
-    NaN, gives zeros and no gradient. The result has the table's dtype, or autocast's.
+    Maps `[..., dim]` in [0, 1] to `[..., levels * features]`, level by level. A position outside
+    that range, or NaN, gives zeros and no gradient. The result has the table's dtype, or
+    autocast's.
 
     Args:
-        dim: 1 to 5.
-        features: 1, 2, 4 or 8 a level.
-        log2_table_size: a level has at most this many rows, as a power of two.
-        grid_type: what a level with more vertices does: "hash", repeat as "tiled", or, with
-            "dense", take as many rows as it needs.
-        align_corners: puts vertices at 0 and, where a level's scale is whole, at 1.
-        per_level_scale: the growth from level to level, in place of `max_resolution`.
-        convention: "torch-ngp" and "tiny-cuda-nn" index as those do, faults included, so that
-            their tables keep their meaning.
+        dim: the number of coordinates, 1 to 5.
+        levels: the number of grids, 1 to 64.
+        features: the features of each level: 1, 2, 4 or 8.
+        log2_table_size: 3 to 31. A level has at most `2 ** log2_table_size` rows.
+        base_resolution: the coarsest level's resolution.
+        max_resolution: the finest level's resolution.
+        grid_type: how a level with more vertices than rows is indexed: "hash" or "tiled". With
+            "dense", every level has a row for each vertex.
+        interpolation: "linear", or "smoothstep", whose gradient is continuous between cells.
+        align_corners: whether to put vertices at 0 and, where a level's scale is whole, at 1.
+        per_level_scale: the growth in resolution from level to level, in place of `max_resolution`.
+        convention: "torch-ngp" and "tiny-cuda-nn" index as those libraries do, faults included, so
+            that their tables keep their meaning.
+        device: where to make the table.
+        dtype: the table's dtype.
 
-    >>> HashGrid(dim=2, levels=4, log2_table_size=10)(torch.rand(5, 2)).shape
-    torch.Size([5, 8])
+    Examples:
+        >>> HashGrid(dim=2, levels=4, log2_table_size=10)(torch.rand(5, 2)).shape
+        torch.Size([5, 8])
     """
 
     def __init__(
@@ -90,6 +99,7 @@ class HashGrid(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Fills the table with uniform random numbers within ±1e-4."""
         nn.init.uniform_(self.table, -1e-4, 1e-4)
 
     def forward(
@@ -98,8 +108,17 @@ class HashGrid(nn.Module):
         level_mask: Tensor | Sequence[float] | None = None,
         active_levels: int | None = None,
     ) -> Tensor:
-        """For coarse-to-fine training, `level_mask` [..., levels] scales each level's features,
-        and levels from `active_levels` on are zero and cost nothing."""
+        """Encodes positions.
+
+        Args:
+            x: `[..., dim]` in [0, 1].
+            level_mask: `[..., levels]`: a factor on each level's features, for coarse-to-fine
+                training.
+            active_levels: how many levels to compute, from the coarsest. The others give zeros.
+
+        Returns:
+            `[..., levels * features]`.
+        """
         active = self.levels if active_levels is None else active_levels
         check_range("active_levels", active, 1, self.levels)
         dtype = autocast_dtype(self.table) or self.table.dtype
@@ -118,11 +137,15 @@ class HashGrid(nn.Module):
 
     @torch.no_grad()
     def add_total_variation_gradient(self, weight: float, x: Tensor | int = 1_000_000) -> None:
-        """Adds to `table.grad` a gradient that draws vertices towards their neighbours.
+        """Adds a total variation regulariser's gradient to `table.grad`.
 
-        It acts on one vertex of each level at each position `x`, or at that many random ones. For
-        each it is the gradient of `weight / (2 * dim)` times the norm of the differences to the
-        neighbours, which are held fixed. With a gradient scaler, call it after unscaling.
+        Each position selects one vertex of each level. Its loss is `weight / (2 * dim)` times the
+        norm of its differences to its neighbours, which are held fixed. With a gradient scaler,
+        call this after `unscale_`, as for gradient clipping.
+
+        Args:
+            weight: the regulariser's weight.
+            x: positions `[..., dim]`, or a number of random positions.
         """
         if isinstance(x, int):
             x = torch.rand(x, self.dim, device=self.table.device)
@@ -133,9 +156,13 @@ class HashGrid(nn.Module):
 
     @classmethod
     def from_torch_ngp(cls, embeddings: Tensor, **arguments: Any) -> "HashGrid":
-        """The grid that a torch-ngp `GridEncoder(**arguments)` with these embeddings computes.
+        """Makes the grid that a trained torch-ngp `GridEncoder` computes.
 
         Positions here are in [0, 1]: pass `(x + bound) / (2 * bound)`.
+
+        Args:
+            embeddings: the encoder's table, `[rows, level_dim]`. It is copied.
+            **arguments: the keywords that the encoder was made with.
         """
         names = {
             "input_dim": "dim",
@@ -152,7 +179,13 @@ class HashGrid(nn.Module):
 
     @classmethod
     def from_tiny_cuda_nn(cls, params: Tensor, dim: int, config: Mapping[str, Any]) -> "HashGrid":
-        """The grid that tiny-cuda-nn's `Encoding(dim, config)` with these flat params computes."""
+        """Makes the grid that a trained tiny-cuda-nn `Encoding` computes.
+
+        Args:
+            params: the encoding's flat parameters. They are copied.
+            dim: the number of coordinates.
+            config: the dictionary that the encoding was made with.
+        """
         implied = {"TiledGrid": "Tiled", "DenseGrid": "Dense"}.get(config.get("otype", ""), "Hash")
         if config.get("hash", "CoherentPrime").lower() != "coherentprime":
             raise ValueError(f"config's hash must be CoherentPrime, not {config['hash']}")

@@ -1,4 +1,4 @@
-"""A small multilayer perceptron in one kernel."""
+"""A fully fused MLP (Müller et al., "Real-time Neural Radiance Caching for Path Tracing", 2021)."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -93,7 +93,7 @@ def _backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[:3]
     if torch.is_grad_enabled():
         # A second derivative is coming, which PyTorch's own operators can give.
-        # Aliases keep it from following x back to these same weights, which would count them twice.
+        # If x came from these same weights, aliases stop autograd from counting them twice.
         x, weights, biases = tensors = [t if t is None else t.view_as(t) for t in tensors]
         y = _layer_by_layer(x, weights, biases, ctx.shape, incoming.dtype)
         wanted = [t for t, needed in zip(tensors, needs, strict=True) if needed]
@@ -125,19 +125,29 @@ _fuses._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class FusedMLP(nn.Module):
-    """[..., in_features] to [..., out_features] through `hidden_layers` layers of `width`.
+    """A small multilayer perceptron that runs as one kernel.
 
-    It computes in, and returns, the first of: autocast's dtype, `precision`, a 16-bit input's
-    dtype, and the parameters'. On CUDA, float16 and bfloat16 run fused on tensor cores, with
-    float32 sums; float32 and float64 run layer by layer. In float16, scale the loss. The CPU
-    computes 16-bit results in float32.
+    Maps `[..., in_features]` to `[..., out_features]`. Its dtype is the first of: autocast's,
+    `precision`, a 16-bit input's, and the parameters'. On CUDA, float16 and bfloat16 run fused on
+    tensor cores, with float32 sums; float32 and float64 run layer by layer. In float16, scale the
+    loss. The CPU computes 16-bit results in float32.
 
     Args:
-        width: 1 to 128. Tensor cores work on 16, 32, 64 or 128, and the rest is padded.
-        activation: a key of `raygrid.nn.mlp.ACTIVATIONS`, as is `output_activation`.
+        in_features: 1 to 2^20.
+        out_features: 1 to 2^20.
+        width: of every hidden layer, 1 to 128. Tensor cores pad it to 16, 32, 64 or 128.
+        hidden_layers: 0 to 256.
+        bias: whether the layers have biases.
+        activation: of the hidden layers: "none", "relu", "leaky_relu", "elu", "gelu", "silu",
+            "sigmoid", "tanh", "softplus", "exp" or "sine".
+        output_activation: of the last layer, from the same choices.
+        precision: the dtype to compute in outside autocast.
+        device: where to make the parameters.
+        dtype: the parameters' dtype.
 
-    >>> FusedMLP(32, 3, output_activation="sigmoid")(torch.rand(5, 32)).shape
-    torch.Size([5, 3])
+    Examples:
+        >>> FusedMLP(32, 3, output_activation="sigmoid")(torch.rand(5, 32)).shape
+        torch.Size([5, 3])
     """
 
     def __init__(
@@ -175,17 +185,26 @@ class FusedMLP(nn.Module):
         self.reset_parameters()
 
     def layers(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Each layer's weight [outputs, inputs] and bias, as views of the flat parameters."""
+        """Each layer's weight `[outputs, inputs]` and bias, as views of the flat parameters."""
         return _split(self.weights, self.biases, self._shape)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Draws the weights from Xavier's uniform distribution, and zeroes the biases."""
         for weight, bias in self.layers():
             nn.init.xavier_uniform_(weight)
             if bias is not None:
                 bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Evaluates the network.
+
+        Args:
+            x: `[..., in_features]`.
+
+        Returns:
+            `[..., out_features]`.
+        """
         check_rows("x", x, self.in_features)
         check_same_device(x=x, weights=self.weights)
         own = x.dtype if x.dtype in _HALVES else self.weights.dtype
@@ -216,7 +235,13 @@ class FusedMLP(nn.Module):
     def from_sequential(
         cls, sequential: nn.Sequential, precision: torch.dtype | None = None
     ) -> "FusedMLP":
-        """A copy of `nn.Linear` layers of one hidden width, with one activation between them."""
+        """Copies a network of PyTorch's own layers.
+
+        Args:
+            sequential: `nn.Linear` layers of one hidden width, with one kind of activation between
+                them. The activations must have their default settings.
+            precision: the dtype to compute in outside autocast.
+        """
         linears, names = _read_sequential(sequential)
         widths = {linear.out_features for linear in linears[:-1]}
         widths |= {linear.in_features for linear in linears[1:]}

@@ -1,4 +1,6 @@
-"""Sparse attention as dense attention under masks."""
+"""Sparse attention as dense attention under masks: windows, RoPE (Su et al., "RoFormer: Enhanced
+Transformer with Rotary Position Embedding", 2021), and QuadTree attention (Tang et al., "QuadTree
+Attention for Vision Transformers", 2022)."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +13,13 @@ from torch import Tensor
 def window_index(
     grids: Sequence[Sequence[int]], merge: int, window: int
 ) -> tuple[list[int], list[int]]:
+    """The oracle of `raygrid.window_index`, with lists for results.
+
+    Args:
+        grids: the frames, height and width, in patches, of each image or video.
+        merge: a cell's side, in patches.
+        window: a window's side, in cells.
+    """
     index: list[int] = []
     starts = [0]
     for frames, height, width in grids:
@@ -23,6 +32,7 @@ def window_index(
 
 
 def apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The oracle of `raygrid.apply_rotary`, which describes `x`, `cos` and `sin`."""
     low, high = x.chunk(2, -1)
     return x * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]
 
@@ -35,6 +45,8 @@ def window_attention(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
 ) -> Tensor:
+    """The oracle of `raygrid.window_attention`, which describes `q`, `k`, `v`, `cu_seqlens`, `cos`
+    and `sin`."""
     if cos is not None and sin is not None:
         q, k = apply_rotary(q, cos, sin), apply_rotary(k, cos, sin)
     window = torch.searchsorted(cu_seqlens, torch.arange(len(q), device=q.device), right=True)
@@ -52,10 +64,12 @@ def _listed(table: Tensor, index: Tensor) -> Tensor:
 
 
 def indexed_scores(query: Tensor, key: Tensor, index: Tensor) -> Tensor:
+    """The oracle of `raygrid.indexed_scores`, which describes `query`, `key` and `index`."""
     return (query[:, :, :, None] * _listed(key, index)).sum(-1)
 
 
 def aggregate_values(score: Tensor, value: Tensor, index: Tensor) -> Tensor:
+    """The oracle of `raygrid.aggregate_values`, which describes `score`, `value` and `index`."""
     return (score[..., None] * _listed(value, index)).sum(3)
 
 
@@ -77,8 +91,19 @@ def quadtree_attention(
     local: Sequence[Tensor] | None = None,
     key_masks: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    """Variant B if there is a `weight`. Lists of maps, `local` and `key_masks` too, start
-    with the finest; each level is half the last, rounded up."""
+    """The oracle of `raygrid.QuadTreeAttention`.
+
+    Args:
+        queries: a list of `[B, heads * dim, height, width]`, the finest first. Each level is half
+            the size of the one before, rounded up.
+        keys: likewise.
+        values: likewise.
+        heads: the number of heads.
+        topks: how many keys a query keeps at each level, from the coarsest.
+        weight: `[levels]`, the logits that mix the levels in variant B. Without it, variant A.
+        local: maps to add to the levels' messages, the finest first.
+        key_masks: each level's `[B, height, width]`, true where valid, the finest first.
+    """
 
     def tokens(x: Tensor) -> Tensor:
         return x.reshape(len(x), heads, x.shape[1] // heads, x.shape[2] * x.shape[3]).mT

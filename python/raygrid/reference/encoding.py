@@ -1,4 +1,5 @@
-"""The grid, harmonics and frequencies."""
+"""The hash grid (Müller et al., "Instant Neural Graphics Primitives with a Multiresolution Hash
+Encoding", 2022), spherical harmonics and frequencies."""
 
 import functools
 import itertools
@@ -22,7 +23,13 @@ def _inside(layout: GridLayout, x: Tensor) -> Tensor:
 
 
 def grid_encode(layout: GridLayout, table: Tensor, x: Tensor) -> Tensor:
-    """[..., dim] to [..., levels * features]."""
+    """The oracle of `raygrid.HashGrid`, which gives `[..., levels * features]`.
+
+    Args:
+        layout: a grid's `layout`.
+        table: `[rows, features]`.
+        x: positions `[..., dim]`.
+    """
     inside = _inside(layout, x)
     x = torch.where(inside, x, 0)
     corners = torch.tensor(list(itertools.product((0, 1), repeat=layout.dim)), device=x.device)
@@ -40,7 +47,14 @@ def grid_encode(layout: GridLayout, table: Tensor, x: Tensor) -> Tensor:
 
 
 def grid_total_variation(layout: GridLayout, table: Tensor, x: Tensor, weight: float) -> Tensor:
-    """The loss whose gradient `HashGrid.add_total_variation_gradient` adds, for x [N, dim]."""
+    """The loss whose gradient `HashGrid.add_total_variation_gradient` adds.
+
+    Args:
+        layout: a grid's `layout`.
+        table: `[rows, features]`.
+        x: positions `[N, dim]`.
+        weight: the regulariser's weight.
+    """
     x = x[_inside(layout, x)[:, 0]]
     axes = torch.eye(layout.dim, dtype=torch.int64, device=x.device)
     loss = table.new_zeros(())
@@ -55,7 +69,10 @@ def grid_total_variation(layout: GridLayout, table: Tensor, x: Tensor, weight: f
 
 
 def spherical_harmonics(directions: Tensor, degree: int) -> Tensor:
-    """From Rodrigues' formula, as polynomials in x, y and z."""
+    """The oracle of `raygrid.spherical_harmonics`, which describes `directions` and `degree`.
+
+    It uses Rodrigues' formula, as polynomials in x, y and z.
+    """
     x, y, z = directions.unbind(-1)
     azimuthal = [torch.complex(torch.ones_like(x), torch.zeros_like(x))]
     for _ in range(1, degree):
@@ -80,5 +97,6 @@ def spherical_harmonics(directions: Tensor, degree: int) -> Tensor:
 
 
 def frequency_encode(x: Tensor, degree: int) -> Tensor:
+    """The oracle of `raygrid.frequency_encode`, which describes `x` and `degree`."""
     waves = (wave(x * 2.0**k) for k in range(degree) for wave in (torch.sin, torch.cos))
     return torch.cat([x, *waves], -1)

@@ -1,4 +1,5 @@
-"""The MLP, the photo loss and Adam."""
+"""The MLP, the photo loss, and Adam (Kingma and Ba, "Adam: A Method for Stochastic Optimization",
+2015)."""
 
 from collections.abc import Sequence
 
@@ -14,7 +15,14 @@ def mlp(
     activation: str = "relu",
     output_activation: str = "none",
 ) -> Tensor:
-    """`layers` holds each layer's weight [outputs, inputs] and its bias or None."""
+    """The oracle of `raygrid.FusedMLP`.
+
+    Args:
+        layers: each layer's weight `[outputs, inputs]`, and its bias or None.
+        x: `[..., inputs]`.
+        activation: the name of the hidden layers' activation.
+        output_activation: that of the last layer's.
+    """
     for index, (weight, bias) in enumerate(layers):
         name = output_activation if index == len(layers) - 1 else activation
         x = ACTIVATIONS[name][1](x @ weight.T + (0 if bias is None else bias))
@@ -22,7 +30,13 @@ def mlp(
 
 
 def photo_loss(pixels: Tensor, targets: Tensor, huber_delta: float) -> Tensor:
-    """[..., 3] to [...]: the mean squared error, which turns linear beyond `huber_delta`."""
+    """Each pixel's Huber loss `[...]`, scaled to equal the mean squared error near zero.
+
+    Args:
+        pixels: the rendered colours, `[..., 3]`.
+        targets: the photos' colours, `[..., 3]`.
+        huber_delta: the error beyond which the loss is linear.
+    """
     huber = torch.nn.functional.huber_loss(pixels, targets, "none", huber_delta)
     return 2 * huber.mean(-1)
 
@@ -36,7 +50,17 @@ def adam_step(
     betas: tuple[float, float] = (0.9, 0.99),
     epsilon: float = 1e-15,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The new parameters and moments. An element whose gradient is zero stays as it is."""
+    """The oracle of `raygrid.FusedAdam`, which gives the new parameters and moments.
+
+    Args:
+        parameters: a tensor of any shape.
+        gradients: in that shape. An element whose gradient is zero stays as it is.
+        moments: the first and second moments, each in that shape.
+        step: this step's number, from 1.
+        learning_rate: the step size.
+        betas: the moments' decay rates.
+        epsilon: added to the square root of the second moment.
+    """
     first = torch.lerp(gradients, moments[0], betas[0])
     second = torch.lerp(gradients.square(), moments[1], betas[1])
     spread = (second / (1 - betas[1] ** step)).sqrt() + epsilon

@@ -1,4 +1,5 @@
-"""Camera rays, rays against shapes, and marching by brute force."""
+"""Camera rays, rays against shapes, marching by brute force, and the scene contraction (Barron et
+al., "Mip-NeRF 360: Unbounded Anti-Aliased Neural Radiance Fields", 2022)."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +17,11 @@ def camera_rays(
     distortion: Tensor,
     fisheye: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Undoes the lens by fixed-point iteration, which suits mild distortion."""
+    """The oracle of `raygrid.camera_rays`, which describes `camera_to_world`, `intrinsics`,
+    `pixels`, `distortion` and `fisheye`.
+
+    It undoes the distortion by fixed-point iteration, which suits mild lenses.
+    """
     k1, k2, p1, p2, k3, *k4 = distortion.unbind(-1)
     seen_x, seen_y = ((pixels - intrinsics[..., 2:]) / intrinsics[..., :2]).unbind(-1)
     x, y = seen_x, seen_y
@@ -39,7 +44,11 @@ def camera_rays(
 def intersect_box(
     origins: Tensor, directions: Tensor, aabb: Tensor, near: Tensor | float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Entries and exits; a miss gives infinity twice."""
+    """The oracle of `raygrid.intersect_box`, which describes `origins`, `directions`, `aabb` and
+    `near`.
+
+    A miss gives infinity twice.
+    """
     parallel = directions == 0
     t = (torch.stack([aabb[:3] - origins, aabb[3:] - origins])) / directions.where(~parallel, 1)
     enter = t.amin(0).where(~parallel, -math.inf).amax(-1).clamp_min(near)
@@ -50,6 +59,8 @@ def intersect_box(
 
 
 def sphere_coordinates(origins: Tensor, directions: Tensor, radius: float) -> Tensor:
+    """The oracle of `raygrid.sphere_coordinates`, which describes `origins`, `directions` and
+    `radius`."""
     a, b = directions.square().sum(-1), (origins * directions).sum(-1)
     discriminant = b * b - a * (origins.square().sum(-1) - radius**2)
     t = (-b + discriminant.clamp_min(1e-300).sqrt()) / a
@@ -59,6 +70,7 @@ def sphere_coordinates(origins: Tensor, directions: Tensor, radius: float) -> Te
 
 
 def contract(points: Tensor) -> Tensor:
+    """The oracle of `raygrid.contract`, which describes `points`."""
     norm = points.abs().amax(-1, keepdim=True).clamp_min(1)
     return points * (2 - 1 / norm) / norm
 
@@ -83,7 +95,19 @@ def march(
     far: Tensor | float = math.inf,
     jitter: Tensor | float = 0.0,
 ) -> Samples:
-    """Tests every step of each ray [N, 3] against `occupied` [levels, x, y, z]."""
+    """The oracle of `OccupancyGrid.march`, which tests every step of each ray.
+
+    Args:
+        occupied: bool `[levels, x, y, z]`.
+        aabb: the first level's low corner, then its high one.
+        origins: `[N, 3]`.
+        directions: `[N, 3]`.
+        step: a step's length.
+        cone: a step that starts at t is at least `t * cone` long.
+        near: the least t: one number, or `[N]`.
+        far: the greatest t, likewise.
+        jitter: the fraction of a step by which to shift the steps, likewise.
+    """
     box = origins.new_tensor(aabb)
     centre = ((box[:3] + box[3:]) / 2).repeat(2)
     outermost = centre + (box - centre) * 2 ** (len(occupied) - 1)

@@ -1,4 +1,6 @@
-"""Compositing and the distortion loss, on rays padded to one length."""
+"""Compositing (Mildenhall et al., "NeRF: Representing Scenes as Neural Radiance Fields for View
+Synthesis", 2020) and the distortion loss (Barron et al., "Mip-NeRF 360: Unbounded Anti-Aliased
+Neural Radiance Fields", 2022), on rays padded to one length."""
 
 import torch
 from torch import Tensor
@@ -25,7 +27,11 @@ class _Padding:
 def composite(
     samples: Samples, density: Tensor, values: Tensor, min_transmittance: float = 0.0
 ) -> Composited:
-    """For `values` [samples, C], and samples with no spare slots."""
+    """The oracle of `raygrid.composite`, which describes `samples`, `density`, `values` and
+    `min_transmittance`.
+
+    The values must be `[samples, C]`, and the samples must have no spare slots.
+    """
     padding = _Padding(samples)
     optical_depth = padding.pad(density * (samples.t_end - samples.t_start))
     in_front = torch.nn.functional.pad(optical_depth, (1, 0)).cumsum(1)[:, :-1]
@@ -42,6 +48,7 @@ def composite(
 
 
 def distortion_loss(samples: Samples, weights: Tensor) -> Tensor:
+    """The oracle of `raygrid.distortion_loss`, which describes `samples` and `weights`."""
     padding = _Padding(samples)
     w, t = padding.pad(weights), padding.pad(samples.t_middle)
     pairs = (w[:, :, None] * w[:, None] * (t[:, :, None] - t[:, None]).abs()).sum((1, 2))

@@ -2,12 +2,14 @@
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from raygrid._core.checks import broadcast_batches, check_rows, working_dtype
+from raygrid._core.native import refusing_backward, wants_gradient
 from raygrid._core.row_map import row_map
 
 # A view that reaches further from its axis than this cosine has no useful bounding planes.
@@ -21,17 +23,26 @@ def camera_rays(
     distortion: Tensor | None = None,
     fisheye: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Origins and unit directions [..., 3], differentiable in every argument.
+    """Makes the rays through pixels, with gradients to the pose, the lens and the pixels.
 
     The leading dimensions broadcast.
 
     Args:
-        camera_to_world: [..., 3 or 4, 4].
-        intrinsics: [..., 4]: fx, fy, cx, cy.
-        pixels: [..., 2]: x to the right and y down. The first pixel's centre is (0.5, 0.5).
-        distortion: [..., 5]: k1, k2, p1, p2, k3. A fisheye may have a sixth, k4.
-        fisheye: whether an undistorted point's distance from the principal point, in focal
-            lengths, is its ray's angle from the axis rather than that angle's tangent.
+        camera_to_world: `[..., 3 or 4, 4]`. The camera looks along -z with +y up.
+        intrinsics: `[..., 4]`: fx, fy, cx, cy.
+        pixels: `[..., 2]`: x to the right and y down. The first pixel's centre is (0.5, 0.5).
+        distortion: `[..., 5]`: OpenCV's k1, k2, p1, p2, k3. A fisheye may have a sixth, k4.
+        fisheye: whether the lens is equidistant. An undistorted point's distance from the principal
+            point, in focal lengths, is then its ray's angle from the axis, not that angle's
+            tangent.
+
+    Returns:
+        Origins and unit directions, each `[..., 3]`.
+
+    Examples:
+        >>> intrinsics = torch.tensor([4.0, 4, 0, 0])
+        >>> camera_rays(torch.eye(4), intrinsics, torch.tensor([0.0, 3]))[1]
+        tensor([ 0.0000, -0.6000, -0.8000])
     """
     if camera_to_world.shape[-2:] not in ((3, 4), (4, 4)):
         shape = list(camera_to_world.shape)
@@ -54,7 +65,29 @@ def camera_rays(
 
 @dataclass(frozen=True, eq=False)
 class Camera:
-    """One photo's pose, as a float64 matrix [4, 4] on the CPU, and its lens, in pixels."""
+    """One photo's pose and lens, checked and immutable.
+
+    The pose and the lens are copied and detached. If either required a gradient, a backward pass
+    through the camera's rays or projections raises: learn them through `camera_rays`.
+
+    Args:
+        camera_to_world: `[3 or 4, 4]`, kept as float64 `[4, 4]` on the CPU. The camera looks along
+            -z with +y up.
+        width: of the picture, in pixels.
+        height: of the picture, in pixels.
+        fx: the horizontal focal length, in pixels.
+        fy: the vertical focal length, in pixels.
+        cx: the principal point's distance from the left edge, in pixels.
+        cy: the principal point's distance from the top edge, in pixels.
+        distortion: OpenCV's k1, k2, p1, p2, k3, and for a fisheye also k4, which is zero if left
+            out.
+        fisheye: whether the lens is equidistant, as in `camera_rays`.
+
+    Examples:
+        >>> camera = Camera(torch.eye(4), width=8, height=6, fx=4, fy=4, cx=4, cy=3)
+        >>> camera.project(torch.tensor([1.0, 0, -2]))
+        tensor([6., 3.])
+    """
 
     camera_to_world: Tensor
     width: int
@@ -64,10 +97,17 @@ class Camera:
     cx: float
     cy: float
     distortion: tuple[float, ...] = (0.0,) * 5
-    """OpenCV's k1, k2, p1, p2, k3, and for a fisheye also k4, which is zero if left out."""
     fisheye: bool = False
+    # Not a field: whether the pose or the lens was given as a tensor that requires a gradient.
+    _was_detached = False
 
     def __post_init__(self) -> None:
+        if wants_gradient(self.camera_to_world, *self.lens()):
+            object.__setattr__(self, "_was_detached", True)
+        with torch.no_grad():
+            for name in ("fx", "fy", "cx", "cy"):
+                object.__setattr__(self, name, float(getattr(self, name)))
+            object.__setattr__(self, "distortion", tuple(map(float, self.distortion)))
         pose = torch.as_tensor(self.camera_to_world, dtype=torch.float64, device="cpu").detach()
         if pose.shape not in ((3, 4), (4, 4)):
             raise ValueError(f"the pose must be a 4x4 or 3x4 matrix, not {list(pose.shape)}")
@@ -91,13 +131,16 @@ class Camera:
 
     @property
     def position(self) -> Tensor:
-        return self.camera_to_world[:3, 3]
+        """The camera's centre in the world, `[3]`."""
+        return self._guarded(self.camera_to_world[:3, 3])
 
     @property
     def forward(self) -> Tensor:
-        return -normalize(self.camera_to_world[:3, 2], dim=0)
+        """The unit direction of the optical axis in the world, `[3]`."""
+        return self._guarded(-normalize(self.camera_to_world[:3, 2], dim=0))
 
     def lens(self) -> list[float]:
+        """fx, fy, cx, cy, and then the distortion."""
         return [self.fx, self.fy, self.cx, self.cy, *self.distortion]
 
     def full_lens(self) -> list[float]:
@@ -105,23 +148,37 @@ class Camera:
         return [*self.lens(), 1.0] if self.fisheye else [*self.lens(), 0.0, 0.0]
 
     def resized(self, width: int, height: int) -> "Camera":
-        """The same view on another number of pixels."""
+        """The same view at another resolution, stretched if the proportions differ.
+
+        Args:
+            width: the new width, in pixels.
+            height: the new height, in pixels.
+        """
         x, y = width / self.width, height / self.height
         fx, fy, cx, cy = self.fx * x, self.fy * y, self.cx * x, self.cy * y
-        return replace(self, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
+        return self._replaced(width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
 
     def framed(self, width: int | None = None, height: int | None = None) -> "Camera":
-        """The whole view, unstretched, centred in a picture of this size. A side that is not given
-        keeps the proportions."""
+        """The whole view, unstretched, centred in a picture of another size.
+
+        Args:
+            width: the new width. By default, the one that keeps the proportions.
+            height: the new height, likewise.
+        """
         sides = ((width, self.width), (height, self.height))
         zoom = min((new / old for new, old in sides if new), default=1.0)
         width, height = (new or max(round(old * zoom), 1) for new, old in sides)
         cx = (self.cx - self.width / 2) * zoom + width / 2
         cy = (self.cy - self.height / 2) * zoom + height / 2
         fx, fy = self.fx * zoom, self.fy * zoom
-        return replace(self, width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
+        return self._replaced(width=width, height=height, fx=fx, fy=fy, cx=cx, cy=cy)
 
     def downscaled(self, factor: int) -> "Camera":
+        """The same view with fewer pixels.
+
+        Args:
+            factor: divides the width and the height, which are rounded down.
+        """
         if factor == 1:
             return self
         return self.resized(max(self.width // factor, 1), max(self.height // factor, 1))
@@ -129,7 +186,15 @@ class Camera:
     def rays(
         self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """Origins and unit directions through every pixel's centre, each [height, width, 3]."""
+        """Makes the ray through every pixel's centre.
+
+        Args:
+            device: of the results.
+            dtype: of the results.
+
+        Returns:
+            Origins and unit directions, each `[height, width, 3]`.
+        """
         real = torch.float64 if dtype == torch.float64 else torch.float32
         axes = [torch.arange(n, device=device, dtype=real) for n in (self.width, self.height)]
         pixels = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1) + 0.5
@@ -137,8 +202,14 @@ class Camera:
         return origins.to(dtype), directions.to(dtype)
 
     def frustum(self, near: float = 0.0) -> Tensor:
-        """Five planes [5, 4] that enclose the view, inside where `plane @ (x, y, z, 1) >= 0`.
-        Those of a wide fisheye enclose all of space."""
+        """The planes that enclose the view. Those of a wide fisheye enclose all of space.
+
+        Args:
+            near: the distance along each ray at which the view begins.
+
+        Returns:
+            `[5, 4]`. A point is inside where `plane @ (x, y, z, 1) >= 0` for every plane.
+        """
         extent = _view_extent(self.width, self.height, self.fisheye, *self.lens())
         left, right, bottom, top, cosine = extent
         if self.fisheye and cosine < _WIDEST_FRUSTUM:
@@ -150,15 +221,32 @@ class Camera:
         return pose.new_tensor([*planes, [0, 0, -1, -depth]]) @ pose.inverse()
 
     def rays_through(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Origins and unit directions through points [..., 2] of the picture."""
+        """Makes the rays through points of the picture.
+
+        Args:
+            pixels: `[..., 2]`: x to the right and y down. The first pixel's centre is (0.5, 0.5).
+
+        Returns:
+            Origins and unit directions, each `[..., 3]`.
+        """
         pixels = pixels.to(working_dtype(pixels))
         lens = pixels.new_tensor(self.lens())
         pose = self.camera_to_world.to(pixels)
-        return camera_rays(pose, lens[:4], pixels, lens[4:], self.fisheye)
+        origins, directions = camera_rays(pose, lens[:4], pixels, lens[4:], self.fisheye)
+        return self._guarded(origins), self._guarded(directions)
 
     def project(self, points: Tensor) -> Tensor:
-        """Where points [..., 3] of the world fall in the picture, as [..., 2]. Those behind a
-        pinhole give NaN, and far outside the view a strong lens may fold points back into it."""
+        """Finds where points of the world fall in the picture.
+
+        Far off the axis, a lens's radial polynomial may turn back towards the centre. From that
+        radius on it is continued linearly, so that points outside the view stay outside.
+
+        Args:
+            points: `[..., 3]`.
+
+        Returns:
+            Pixel coordinates `[..., 2]`, which are NaN behind a pinhole camera.
+        """
         to_camera = self.camera_to_world.inverse().to(points.device, working_dtype(points))
         x, y, z = (points.to(to_camera) @ to_camera[:3, :3].T + to_camera[:3, 3]).unbind(-1)
         if self.fisheye:
@@ -168,10 +256,37 @@ class Camera:
             zoom = torch.where(z < 0, -1 / z, torch.nan)
         x, y = x * zoom, -y * zoom
         k1, k2, p1, p2, k3, k4 = self.full_lens()[4:10]
+        # Beyond the fold, distort the point on the fold, and scale that outwards.
+        fold = _inverse_fold_radius2(k1, k2, k3, k4).to(x.dtype)
+        beyond = ((x * x + y * y) * fold).clamp_min(1).sqrt()
+        x, y = x / beyond, y / beyond
         r2 = x * x + y * y
         gain = 1 + r2 * (k1 + r2 * (k2 + r2 * (k3 + r2 * k4))) + 2 * (p1 * y + p2 * x)
         column, row = self.fx * (x * gain + p2 * r2), self.fy * (y * gain + p1 * r2)
-        return torch.stack([column + self.cx, row + self.cy], -1)
+        return self._guarded(torch.stack([column * beyond + self.cx, row * beyond + self.cy], -1))
+
+    def _replaced(self, **changes: Any) -> "Camera":
+        camera = replace(self, **changes)
+        if self._was_detached:
+            object.__setattr__(camera, "_was_detached", True)
+        return camera
+
+    def _guarded(self, result: Tensor) -> Tensor:
+        if not self._was_detached:
+            return result
+        what = "gradients for a Camera's pose or lens: use camera_rays, or detach them"
+        return refusing_backward(result, what)
+
+
+def _inverse_fold_radius2(k1: float, k2: float, k3: float, k4: float) -> Tensor:
+    """1 / r^2 at the first radius where radial distortion stops increasing, or 0 if it never does.
+
+    The derivative of r (1 + k1 r^2 + k2 r^4 + ...) is zero at the roots of a monic polynomial in
+    1 / r^2, which are the eigenvalues of its companion matrix.
+    """
+    rows = [[-3 * k1, -5 * k2, -7 * k3, -9 * k4], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]]
+    roots: Tensor = torch.linalg.eigvals(torch.tensor(rows, dtype=torch.float64, device="cpu"))
+    return roots.real.where(roots.imag == 0, 0).amax().clamp_min(0)
 
 
 @functools.lru_cache(maxsize=64)

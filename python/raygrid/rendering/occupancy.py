@@ -1,4 +1,5 @@
-"""A record of where a scene is, and marching through it."""
+"""A multiscale occupancy grid, and ray marching through it, after Instant NGP (Müller et al.,
+"Instant Neural Graphics Primitives with a Multiresolution Hash Encoding", 2022)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from raygrid._core.checks import as_matrix, check_range, check_same_device
 from raygrid._core.native import fake, ops
+from raygrid.rendering._write_through import WriteThrough
 from raygrid.rendering.camera import Camera
 from raygrid.rendering.rays import broadcast_rays
 from raygrid.rendering.samples import Samples
@@ -45,21 +47,25 @@ def _(origins: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 class OccupancyGrid(nn.Module):
-    """Which cells of a box may hold anything. It starts fully occupied.
+    """Records which cells of a box may hold anything, so that marching skips empty space.
+
+    It starts fully occupied. Its `state_dict` includes the box.
 
     Args:
-        aabb: the low corner, then the high one.
-        resolution: cells an axis, as one number or three.
-        levels: level k covers the box scaled by 2^k about its centre. A point belongs to the
-            smallest level that holds it.
+        aabb: six numbers: the low corner, then the high one.
+        resolution: the cells along each axis, as one number or three.
+        levels: 1 to 24. Level k covers the box scaled by 2^k about its centre. A point belongs to
+            the smallest level that holds it.
+        device: where to keep the grid.
 
-    >>> grid = OccupancyGrid([-1, -1, -1, 1, 1, 1], resolution=16)
-    >>> grid.march(torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1]), step=0.5).t_start
-    tensor([2.0000, 2.5000, 3.0000, 3.5000])
+    Examples:
+        >>> grid = OccupancyGrid([-1, -1, -1, 1, 1, 1], resolution=16)
+        >>> grid.march(torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1]), step=0.5).t_start
+        tensor([2.0000, 2.5000, 3.0000, 3.5000])
     """
 
     density: Tensor
-    """[levels, x, y, z]: a decaying maximum of what `update` saw, or -1 for a culled cell."""
+    """`[levels, x, y, z]`: a decaying maximum of what `update` saw, or -1 for a culled cell."""
     bricks: Tensor
     """The occupied cells, as one int64 for each 4x4x4."""
 
@@ -85,9 +91,15 @@ class OccupancyGrid(nn.Module):
         self.register_buffer("bricks", torch.full((words,), -1, device=device))
 
     def get_extra_state(self) -> Tensor:
+        """The box, for `state_dict`."""
         return torch.tensor(self.aabb, dtype=torch.float64)
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Restores the box, for `load_state_dict`.
+
+        Args:
+            state: six numbers: the low corner, then the high one.
+        """
         box = state.flatten().tolist()
         if len(box) != 6 or not all(0 < box[i + 3] - box[i] < math.inf for i in range(3)):
             raise ValueError(f"aabb must be a finite low corner, then a higher one, not {box}")
@@ -99,12 +111,24 @@ class OccupancyGrid(nn.Module):
 
     @property
     def occupied(self) -> Tensor:
-        """A copy of the cells' states, as bool [levels, x, y, z]. Assign to it to set them."""
-        bits = (self.bricks[:, None] >> torch.arange(64, device=self.bricks.device)) & 1
-        counts = _brick_counts(self.resolution)
-        cells = bits.bool().view(self.levels, *counts, 4, 4, 4).permute(0, 1, 4, 2, 5, 3, 6)
-        x, y, z = self.resolution
-        return cells.reshape(self.levels, *(4 * n for n in counts))[:, :x, :y, :z]
+        """The cells' present states, as bool `[levels, x, y, z]`.
+
+        Assigning to it, or writing into it or a view of it, sets the grid's cells until the next
+        `update`. For a copy of your own, use `.clone()`.
+        """
+        if torch.compiler.is_compiling():
+            return self._unpack()
+        with torch.inference_mode(False):
+            cells = self._unpack()
+        known = cells.clone()
+
+        def store() -> None:
+            # Only the cells that changed: the grid may have been updated since it was read.
+            nonlocal known
+            self.occupied = torch.where(cells != known, cells, self._unpack().to(cells.device))
+            known = cells.clone()
+
+        return WriteThrough.wrap(cells, store)
 
     @occupied.setter
     def occupied(self, cells: Tensor) -> None:
@@ -115,7 +139,15 @@ class OccupancyGrid(nn.Module):
         self._pack(states, states.new_zeros(()))
 
     def cell_positions(self, index: Tensor, offset: Tensor | float = 0.5) -> Tensor:
-        """Points [..., 3] in the cells of these flat indices, `offset` cells from a corner."""
+        """Finds a point in each of some cells.
+
+        Args:
+            index: integers `[...]` that count through the flattened `[levels, x, y, z]`.
+            offset: from the cell's low corner, in cells: a number, or `[..., 3]`.
+
+        Returns:
+            `[..., 3]`.
+        """
         level, *cell = torch.unravel_index(index, self.density.shape)
         low, high = torch.tensor(self.aabb, device=index.device).view(2, 3)
         unit = (torch.stack(cell, -1) + offset) / low.new_tensor(self.resolution)
@@ -131,14 +163,14 @@ class OccupancyGrid(nn.Module):
         fraction: float = 1.0,
         chunk: int = 2**20,
     ) -> None:
-        """Looks at one random point of each cell, and marks the cells that are dense enough.
+        """Samples the density at one random point of each cell, and marks the dense cells.
 
         Args:
-            density_fn: points [N, 3] to densities [N].
-            threshold: the density that a cell must exceed. The mean density is used if it is lower,
-                so that a field that is still faint is not emptied.
+            density_fn: maps points `[N, 3]` to densities `[N]`.
+            threshold: the density that a cell must exceed. If 0.99 of the mean density is lower,
+                that is used, so that a field that is still faint is not emptied.
             decay: a cell keeps the larger of its new density and this much of its old one.
-            fraction: the chance that an empty cell is looked at. Occupied ones always are.
+            fraction: the probability that an empty cell is sampled. Occupied ones always are.
             chunk: the most points in one call of `density_fn`.
         """
         check_range("threshold", threshold, 0, math.inf)
@@ -148,7 +180,7 @@ class OccupancyGrid(nn.Module):
         stored = self.density.view(-1)
         usable = chosen = stored >= 0
         if fraction < 1:
-            chosen = usable & (self.occupied.flatten() | (torch.rand_like(stored) < fraction))
+            chosen = usable & (self._unpack().flatten() | (torch.rand_like(stored) < fraction))
         cells = chosen.nonzero()[:, 0]
         for index in cells.split(chunk) if len(cells) > 0 else ():
             offsets = torch.rand(len(index), 3, device=index.device)
@@ -162,7 +194,12 @@ class OccupancyGrid(nn.Module):
         self._pack(self.density, (0.99 * mean).clamp_max(threshold))
 
     def cull_unseen(self, cameras: Sequence[Camera], near: float = 0.0) -> None:
-        """Empties each cell that no camera sees beyond `near`. `update` leaves those empty."""
+        """Empties each cell that no camera sees. `update` leaves those cells empty.
+
+        Args:
+            cameras: the views, in the grid's coordinates.
+            near: the distance along each ray at which a view begins.
+        """
         if len(cameras) == 0:
             raise ValueError("cameras is empty")
         frusta = torch.stack([camera.frustum(near) for camera in cameras])
@@ -186,20 +223,29 @@ class OccupancyGrid(nn.Module):
         density_fn: DensityFunction | None = None,
         min_transmittance: float = 1e-4,
     ) -> Samples:
-        """Cuts rays [..., 3] into steps, and returns those whose midpoints are in occupied cells.
+        """Cuts rays into steps, and returns those whose midpoints are in occupied cells.
 
-        Steps begin where a ray enters the outermost level, or at `near`, and the last is cut where
-        it leaves, or at `far`. t is in units of the direction's length.
+        Steps begin where a ray enters the outermost level, or at `near`. The last is cut where it
+        leaves, or at `far`. Their t has no gradient; `Samples.positions` carries gradients to the
+        rays.
 
         Args:
+            origins: `[..., 3]`.
+            directions: `[..., 3]`, which broadcast with `origins`. t is in units of their length.
             step: a step's length. By default, a quarter of the smallest cell's side.
-            cone: a step that starts at t is at least `t * cone` long.
-            near: one number, or one a ray, as is `far`.
-            jitter: shifts each ray's steps by a fraction of one: random, or these, in [0, 1).
-            max_samples: the most samples that a ray gets.
+            cone: 0 to 1. A step that starts at t is at least `t * cone` long.
+            near: the least t: one number, or `[...]`.
+            far: the greatest t: one number, or `[...]`.
+            jitter: shifts each ray's steps by a fraction of a step: `True` for random fractions, or
+                `[...]` in [0, 1).
+            max_samples: a ray keeps only this many samples, the nearest.
             capacity: a fixed length for the result, so that nothing waits for the GPU and a CUDA
                 graph can capture the call. Rays that do not fit whole are marked in `.dropped`.
-            density_fn: if given, samples that less than `min_transmittance` reaches are dropped.
+            density_fn: maps points `[N, 3]` to densities `[N]`, to remove the hidden samples.
+            min_transmittance: with `density_fn`, samples of a lower transmittance are removed.
+
+        Returns:
+            The samples, ordered by ray and then by t.
         """
         origins, directions = broadcast_rays(origins, directions)
         check_same_device(origins=origins, **{"the occupancy grid": self.bricks})
@@ -231,8 +277,15 @@ class OccupancyGrid(nn.Module):
             return samples
         with torch.no_grad():
             density = density_fn(samples.positions(origins, directions))
-            lit = composite(samples, density).transmittance >= min_transmittance
-        return samples.select(lit, fixed_capacity=capacity is not None)
+            visible = composite(samples, density).transmittance >= min_transmittance
+        return samples.select(visible, fixed_capacity=capacity is not None)
+
+    def _unpack(self) -> Tensor:
+        bits = (self.bricks[:, None] >> torch.arange(64, device=self.bricks.device)) & 1
+        counts = _brick_counts(self.resolution)
+        cells = bits.bool().view(self.levels, *counts, 4, 4, 4).permute(0, 1, 4, 2, 5, 3, 6)
+        x, y, z = self.resolution
+        return cells.reshape(self.levels, *(4 * n for n in counts))[:, :x, :y, :z]
 
     def _pack(self, values: Tensor, threshold: Tensor) -> None:
         self.bricks.copy_(ops.pack_occupancy(values.float(), threshold.float(), *self.arguments()))

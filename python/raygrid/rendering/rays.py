@@ -1,4 +1,5 @@
-"""Rays against boxes and spheres, and the contraction of unbounded space."""
+"""Rays against boxes and spheres, and the scene contraction of Mip-NeRF 360 (Barron et al.,
+"Mip-NeRF 360: Unbounded Anti-Aliased Neural Radiance Fields", 2022), here in the maximum norm."""
 
 from collections.abc import Sequence
 
@@ -22,13 +23,22 @@ def intersect_box(
     near: float = 0.0,
     miss: float = float("inf"),
 ) -> tuple[Tensor, Tensor]:
-    """Where rays [..., 3] enter and leave a box, as two tensors [...].
+    """Finds where rays enter and leave an axis-aligned box.
 
-    `aabb` is the low corner and then the high one. The entry is at least `near`. A ray that
-    misses, points away, has no direction or is not finite gets `miss` twice.
+    Args:
+        origins: `[..., 3]`.
+        directions: `[..., 3]`, which broadcast with `origins`. t is in units of their length.
+        aabb: `[..., 6]`: the low corner, then the high one.
+        near: the least t of an entry.
+        miss: both results of a ray that misses, points away, has no direction or is not finite.
 
-    >>> intersect_box(torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1]), [-1, -1, -1, 1, 1, 1])
-    (tensor(2.), tensor(4.))
+    Returns:
+        The t of entry and of exit, each `[...]`.
+
+    Examples:
+        >>> origin, direction = torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1])
+        >>> intersect_box(origin, direction, [-1, -1, -1, 1, 1, 1])
+        (tensor(2.), tensor(4.))
     """
     check_rows("origins", origins, 3)
     box = (
@@ -41,19 +51,38 @@ def intersect_box(
 
 
 def sphere_coordinates(origins: Tensor, directions: Tensor, radius: float) -> Tensor:
-    """Where rays [..., 3] leave a sphere about the origin, as [..., 2] in [-1, 1].
+    """Finds where rays leave a sphere about the origin, to look up a background.
 
-    The two are the angle from +y and atan2(z, x). A ray that misses takes its closest point.
+    A ray that misses takes its closest point.
+
+    Args:
+        origins: `[..., 3]`.
+        directions: `[..., 3]`, which broadcast with `origins`. t is in units of their length.
+        radius: the sphere's radius.
+
+    Returns:
+        `[..., 2]`. They are the angle from +y and atan2(z, x), each scaled to [-1, 1].
+
+    Examples:
+        >>> sphere_coordinates(torch.zeros(3), torch.tensor([0.0, 1, 1]), 2.0)
+        tensor([-0.5000,  0.5000])
     """
     rows = torch.cat(broadcast_rays(origins, directions), -1)
     return row_map("sphere_coordinates", rows, 2, radius)
 
 
 def contract(points: Tensor) -> Tensor:
-    """Keeps the cube [-1, 1]^3 as it is, and draws the rest of space into [-2, 2]^3.
+    """Keeps the cube [-1, 1]^3 as it is, and maps the rest of space into [-2, 2]^3.
 
-    >>> contract(torch.tensor([4.0, 2.0, 0.0]))
-    tensor([1.7500, 0.8750, 0.0000])
+    Args:
+        points: `[..., 3]`.
+
+    Returns:
+        The contracted points, `[..., 3]`.
+
+    Examples:
+        >>> contract(torch.tensor([4.0, 2.0, 0.0]))
+        tensor([1.7500, 0.8750, 0.0000])
     """
     check_rows("points", points, 3)
     return row_map("contract", points, 3)

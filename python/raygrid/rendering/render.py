@@ -8,22 +8,34 @@ import torch
 from torch import Tensor
 
 from raygrid._core.checks import as_matrix
+from raygrid._core.native import refusing_backward, wants_gradient
 from raygrid.rendering.occupancy import OccupancyGrid
 from raygrid.rendering.rays import broadcast_rays
+from raygrid.rendering.samples import Samples
 from raygrid.rendering.volume import composite
 
 _MIN_SAMPLES_A_ROUND = 8
+_NO_GRADIENTS = (
+    "gradients through render_rays: train with OccupancyGrid.march and composite, or call it "
+    "under torch.no_grad()"
+)
 
 
 class RenderedRays(NamedTuple):
-    """As in `Composited`."""
+    """The result of `render_rays`, for rays `[..., 3]`.
+
+    Attributes:
+        values: `[..., C]`: each ray's weighted sum. Add `1 - opacity` times a background.
+        opacity: `[...]`: each ray's sum of weights.
+        depth: `[...]`: each ray's weighted sum of the midpoints' t. Divide by the opacity for a
+            mean.
+    """
 
     values: Tensor
     opacity: Tensor
     depth: Tensor
 
 
-@torch.no_grad()
 def render_rays(
     occupancy: OccupancyGrid,
     origins: Tensor,
@@ -37,23 +49,47 @@ def render_rays(
     min_transmittance: float = 1e-4,
     chunk: int = 2**21,
 ) -> RenderedRays:
-    """What `composite` gives for `occupancy.march`, without gradients and without evaluating the
-    samples behind an opaque surface.
+    """Renders a field for inference, in bounded memory and with early ray termination.
 
-    `field(positions, directions)` takes two tensors [N, 3], with N at most `chunk`, and returns
-    the density [N] and values [N, ...].
+    The result is that of `occupancy.march` and `composite`, but has no gradients. If the rays or
+    the field require one, a backward pass through the result raises; under `torch.no_grad()` the
+    result is a constant.
+
+    Args:
+        occupancy: the grid to march through.
+        origins: `[..., 3]`.
+        directions: `[..., 3]`, which broadcast with `origins`. t is in units of their length.
+        field: maps positions and directions, both `[N, 3]`, to densities `[N]` and values `[N, C]`.
+            N may be 0, and the values may have any trailing shape.
+        step: a step's length. By default, a quarter of the smallest cell's side.
+        cone: 0 to 1. A step that starts at t is at least `t * cone` long.
+        near: the least t: one number, or `[...]`.
+        far: the greatest t: one number, or `[...]`.
+        min_transmittance: a ray ends once its transmittance is below this.
+        chunk: the most samples in one call of `field`.
+
+    Returns:
+        Each ray's values, opacity and depth.
+
+    Examples:
+        >>> grid = OccupancyGrid([-1, -1, -1, 1, 1, 1], resolution=4)
+        >>> fog = lambda x, d: (torch.ones(len(x)), torch.ones(len(x), 3))
+        >>> render_rays(grid, torch.tensor([0.0, 0, -3]), torch.tensor([0.0, 0, 1]), fog).opacity
+        tensor(0.8647)
     """
     if chunk < 1:
         raise ValueError(f"chunk must be positive, not {chunk}")
+    recording, learns = torch.is_grad_enabled(), wants_gradient(origins, directions)
     origins, directions = broadcast_rays(origins, directions)
     batch, device = origins.shape[:-1], origins.device
-    origins, directions = as_matrix(origins), as_matrix(directions)
+    origins, directions = as_matrix(origins).detach(), as_matrix(directions).detach()
     nears, fars = (
-        torch.as_tensor(t, dtype=torch.float32, device=device).expand(batch).flatten().clone()
+        torch.as_tensor(t, dtype=torch.float32, device=device).detach().expand(batch).flatten()
         for t in (near, far)
     )
-    light = torch.ones_like(nears)
+    nears, transmittance = nears.clone(), torch.ones_like(nears)
     totals: list[Tensor] = []
+    probed = False
     rays = torch.arange(len(origins), device=device)
     for alive in rays.split(max(chunk // _MIN_SAMPLES_A_ROUND, 1)):
         share = min(_MIN_SAMPLES_A_ROUND, chunk)
@@ -62,20 +98,38 @@ def render_rays(
             samples = occupancy.march(
                 *ray, step, cone=cone, near=nears[alive], far=fars[alive], max_samples=share
             )
-            density, values = field(samples.positions(*ray), samples.per_sample(ray[1]))
-            entering = light[alive]
-            reaching = composite(samples, density).transmittance * entering[samples.ray_index]
-            visible = torch.where(reaching < min_transmittance, 0, density.view_as(reaching))
-            parts = composite(samples, visible, values)[:3]
+            inputs = samples.positions(*ray), samples.per_sample(ray[1])
+            if recording and not (learns or probed):
+                # A few samples show whether the field has anything to learn, in little memory.
+                learns = wants_gradient(*field(*(x[:_MIN_SAMPLES_A_ROUND] for x in inputs)))
+                probed = len(samples) > 0
+            with torch.no_grad():
+                density, values = field(*inputs)
+                parts, remaining = _blend(
+                    samples, density, values, transmittance[alive], min_transmittance
+                )
             totals = totals or [part.new_zeros(len(rays), *part.shape[1:]) for part in parts]
             for total, part in zip(totals, parts, strict=True):
-                total[alive] += part * entering.view(-1, *[1] * (part.dim() - 1))
-            light[alive] = remaining = (entering * (1 - parts[1])).float()
+                total[alive] += part
+            transmittance[alive] = remaining
             going = (samples.offsets.diff() == share) & (remaining >= min_transmittance)
             alive, ends = alive[going], samples.t_end[samples.offsets[1:][going] - 1]
-            # Far enough out, a step is lost in t's rounding, and the ray would never end.
+            # At a large t, adding a step may leave t unchanged, and the ray would never end.
             advanced = ends > nears[alive]
             nears[alive] = ends
             alive = alive[advanced]
             share = min(2 * share, chunk // max(len(alive), 1))
+    if learns:
+        totals = [refusing_backward(total, _NO_GRADIENTS) for total in totals]
     return RenderedRays(*(total.view(batch + total.shape[1:]) for total in totals))
+
+
+def _blend(
+    samples: Samples, density: Tensor, values: Tensor, entering: Tensor, min_transmittance: float
+) -> tuple[list[Tensor], Tensor]:
+    """One round's share of each ray's values, opacity and depth, and the transmittance after it."""
+    reaching = composite(samples, density).transmittance * entering[samples.ray_index]
+    visible = torch.where(reaching < min_transmittance, 0, density.view_as(reaching))
+    blended = composite(samples, visible, values)
+    parts = [part * entering.view(-1, *[1] * (part.dim() - 1)) for part in blended[:3]]
+    return parts, (entering * (1 - blended.opacity)).float()

@@ -14,8 +14,20 @@ from raygrid.rendering.rays import broadcast_rays
 class Samples:
     """Segments [t_start, t_end) of rays, ordered by ray and then by t.
 
-    Ray `i` of the flattened batch owns samples `offsets[i]` to `offsets[i + 1]`. With a fixed
-    capacity, the slots after `offsets[-1]` have zero length and count for nothing.
+    Args:
+        ray_index: int64 `[samples]`: each sample's ray, counted through the flattened batch.
+        t_start: `[samples]`.
+        t_end: `[samples]`.
+        offsets: int64 `[rays + 1]`. Ray i owns samples `offsets[i]` to `offsets[i + 1]`. With a
+            fixed capacity, the slots after `offsets[-1]` have zero length and count for nothing.
+        dropped: bool, in the batch's shape: the rays whose samples did not fit the capacity. Leave
+            them out of a loss.
+
+    Examples:
+        >>> t = torch.tensor([1.0, 2, 5])
+        >>> samples = Samples.from_ray_index(torch.tensor([0, 0, 2]), t, t + 1, rays=3)
+        >>> samples.offsets, samples.t_middle
+        (tensor([0, 2, 2, 3]), tensor([1.5000, 2.5000, 5.5000]))
     """
 
     ray_index: Tensor
@@ -23,15 +35,21 @@ class Samples:
     t_end: Tensor
     offsets: Tensor
     dropped: Tensor
-    """One flag a ray, in the batch's shape: it had samples, and they did not fit the capacity.
-    Leave such rays out of a loss."""
 
     @classmethod
     def from_ray_index(
         cls, ray_index: Tensor, t_start: Tensor, t_end: Tensor, rays: int | tuple[int, ...]
     ) -> "Samples":
-        """Packs samples made elsewhere. `ray_index` must be sorted and below the count of `rays`,
-        which is checked on the CPU; on CUDA, samples out of range count for nothing."""
+        """Packs samples made elsewhere.
+
+        Args:
+            ray_index: sorted integers `[samples]`, each below the number of rays. The CPU raises
+                otherwise. On CUDA or when compiled, an unsorted index makes `t_end` NaN, and
+                samples out of range count for nothing.
+            t_start: `[samples]`.
+            t_end: `[samples]`.
+            rays: the number of rays, or the shape of their batch.
+        """
         check_same_device(ray_index=ray_index, t_start=t_start, t_end=t_end)
         if ray_index.dim() != 1 or not ray_index.shape == t_start.shape == t_end.shape:
             raise ValueError("ray_index, t_start and t_end must be vectors of one length")
@@ -42,6 +60,8 @@ class Samples:
         checked = index.is_cpu and not torch.compiler.is_compiling() and len(index) > 0
         if checked and (index[0] < 0 or index[-1] >= count or (index.diff() < 0).any()):
             raise ValueError(f"ray_index must be sorted, and from 0 to {count - 1}")
+        if not checked:
+            t_end = t_end.where((index[1:] >= index[:-1]).all(), torch.nan)
         offsets = torch.searchsorted(index, torch.arange(count + 1, device=index.device))
         index = index.clamp(0, max(count - 1, 0))
         return cls(index, t_start, t_end, offsets, index.new_zeros(batch, dtype=torch.bool))
@@ -51,14 +71,23 @@ class Samples:
 
     @property
     def batch_shape(self) -> torch.Size:
+        """The leading dimensions of the rays."""
         return self.dropped.shape
 
     @property
     def t_middle(self) -> Tensor:
+        """The t of each segment's midpoint, `[samples]`."""
         return (self.t_start + self.t_end) / 2
 
     def per_sample(self, per_ray: Tensor) -> Tensor:
-        """Repeats each ray's row, [*batch_shape, C], for its samples: [samples, C]."""
+        """Repeats each ray's row for its samples.
+
+        Args:
+            per_ray: `[*batch_shape, C]`, or a shape that broadcasts to it.
+
+        Returns:
+            `[samples, C]`.
+        """
         batch = self.batch_shape
         sizes = zip(per_ray.shape[-2::-1], batch[::-1], strict=False)
         if not 0 < per_ray.dim() <= len(batch) + 1 or any(n not in (1, m) for n, m in sizes):
@@ -68,13 +97,25 @@ class Samples:
         return rows.index_select(0, self.ray_index)
 
     def positions(self, origins: Tensor, directions: Tensor) -> Tensor:
-        """The segments' midpoints [samples, 3], with gradients to the rays."""
+        """Finds the segments' midpoints, with gradients to the rays.
+
+        Args:
+            origins: `[*batch_shape, 3]`, or a shape that broadcasts to it.
+            directions: likewise.
+
+        Returns:
+            `[samples, 3]`.
+        """
         origins, directions = broadcast_rays(origins, directions)
         return self.per_sample(origins) + self.per_sample(directions) * self.t_middle[:, None]
 
     def select(self, keep: Tensor, fixed_capacity: bool = False) -> "Samples":
-        """The samples for which `keep` is true. With `fixed_capacity` the length stays as it is,
-        and nothing waits for the GPU."""
+        """Keeps some of the samples.
+
+        Args:
+            keep: bool `[samples]`.
+            fixed_capacity: whether the result keeps this length, so that nothing waits for the GPU.
+        """
         if keep.dtype != torch.bool or keep.shape != self.ray_index.shape:
             raise ValueError(f"keep must be a bool tensor of shape {list(self.ray_index.shape)}")
         slots = torch.arange(keep.shape[0], device=keep.device)

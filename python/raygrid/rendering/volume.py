@@ -1,4 +1,6 @@
-"""Volume rendering of packed samples."""
+"""Volume rendering of packed samples, by NeRF's quadrature (Mildenhall et al., "NeRF: Representing
+Scenes as Neural Radiance Fields for View Synthesis", 2020), and the distortion loss of Mip-NeRF 360
+(Barron et al., "Mip-NeRF 360: Unbounded Anti-Aliased Neural Radiance Fields", 2022)."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,16 +14,22 @@ from raygrid.rendering.samples import Samples
 
 
 class Composited(NamedTuple):
+    """The result of `composite`, for rays `[..., 3]`.
+
+    Attributes:
+        values: `[..., C]`: each ray's weighted sum. Add `1 - opacity` times a background.
+        opacity: `[...]`: each ray's sum of weights.
+        depth: `[...]`: each ray's weighted sum of the midpoints' t. Divide by the opacity for a
+            mean.
+        weights: `[samples]`: each sample's transmittance times its alpha.
+        transmittance: `[samples]`: the transmittance at each sample's start.
+    """
+
     values: Tensor
-    """[*batch_shape, C]: the weighted sum, to which a background adds `1 - opacity` of itself."""
     opacity: Tensor
-    """[*batch_shape]: the sum of the weights."""
     depth: Tensor
-    """[*batch_shape]: the weighted sum of the midpoints' t. Divide by the opacity for a mean."""
     weights: Tensor
-    """[samples]"""
     transmittance: Tensor
-    """[samples]: the light that reaches each sample."""
 
 
 @fake("composite")
@@ -60,18 +68,18 @@ def _(offsets: Tensor, t_start: Tensor, t_end: Tensor, weights: Tensor) -> tuple
     return weights.new_empty(offsets.shape[0] - 1), weights.new_empty(3, weights.shape[0])
 
 
-def _save_slopes(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_derivatives(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(output[1], *inputs)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-class _FinalSlopes(torch.autograd.Function):
-    """Ties slopes to what they depend on, so that differentiating them raises."""
+class _FinalDerivatives(torch.autograd.Function):
+    """Ties derivatives to what they depend on, so that differentiating them raises."""
 
     @staticmethod
-    def forward(ctx: Any, slopes: Tensor, *sources: Tensor) -> Tensor:
-        return slopes.view_as(slopes)
+    def forward(ctx: Any, derivatives: Tensor, *sources: Tensor) -> Tensor:
+        return derivatives.view_as(derivatives)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> None:
@@ -81,18 +89,18 @@ class _FinalSlopes(torch.autograd.Function):
 def _distortion_backward(ctx: Any, by_loss: Tensor | None, _: Tensor | None) -> Any:
     if by_loss is None:
         return None, None, None, None
-    slopes, offsets, *sources = ctx.saved_tensors
+    derivatives, offsets, *sources = ctx.saved_tensors
     if torch.is_grad_enabled():
-        slopes = _FinalSlopes.apply(slopes, *sources)
-    slots = torch.arange(slopes.shape[1], device=slopes.device)
+        derivatives = _FinalDerivatives.apply(derivatives, *sources)
+    slots = torch.arange(derivatives.shape[1], device=derivatives.device)
     # Spare slots fall on the padding.
     owners = torch.searchsorted(offsets.contiguous(), slots, right=True)
-    by_weights, by_start, by_end = slopes * torch.nn.functional.pad(by_loss, (1, 1))[owners]
+    by_weights, by_start, by_end = derivatives * torch.nn.functional.pad(by_loss, (1, 1))[owners]
     return None, by_start, by_end, by_weights
 
 
 torch.library.register_autograd(
-    "raygrid::distortion_loss", _distortion_backward, setup_context=_save_slopes
+    "raygrid::distortion_loss", _distortion_backward, setup_context=_save_derivatives
 )
 
 
@@ -108,15 +116,23 @@ def _one_a_sample(name: str, tensor: Tensor, samples: Samples) -> Tensor:
 def composite(
     samples: Samples, density: Tensor, values: Tensor | None = None, min_transmittance: float = 0.0
 ) -> Composited:
-    """Blends `values` [samples, ...] front to back, given each sample's `density` per unit of t.
+    """Blends each ray's samples front to back.
 
-    A sample counts only if at least `min_transmittance` of the light reaches it. Every result has
-    gradients to the density, the values and the samples' t. Results are float32 or float64.
+    Args:
+        samples: the rays' segments.
+        density: `[samples]`, per unit of t.
+        values: `[samples, ...]`: colours, or anything else to blend.
+        min_transmittance: a sample of a lower transmittance has no weight and no gradient.
 
-    >>> one = torch.ones(1)
-    >>> samples = Samples.from_ray_index(torch.tensor([0]), one / 2, one * 1.5, rays=1)
-    >>> composite(samples, one, torch.tensor([[1.0, 0.5]])).values
-    tensor([[0.6321, 0.3161]])
+    Returns:
+        Tensors of float32 or float64, each with gradients to the density, the values and the
+        samples' t.
+
+    Examples:
+        >>> one = torch.ones(1)
+        >>> samples = Samples.from_ray_index(torch.tensor([0]), one / 2, one * 1.5, rays=1)
+        >>> composite(samples, one, torch.tensor([[1.0, 0.5]])).values
+        tensor([[0.6321, 0.3161]])
     """
     density = _one_a_sample("density", density, samples)
     values = density.new_empty(density.shape[0], 0) if values is None else values
@@ -135,10 +151,23 @@ def composite(
 
 
 def distortion_loss(samples: Samples, weights: Tensor) -> Tensor:
-    """Mip-NeRF 360's regulariser for each ray, [*batch_shape], in units of t.
+    """Mip-NeRF 360's regulariser, which is small when a ray's weight lies in one place.
 
     It is the sum of `w_i w_j |t_i - t_j|` over all pairs of midpoints, plus `w_i^2 length_i / 3`
-    for each sample, and is small when a ray's weight lies in one place.
+    for each sample.
+
+    Args:
+        samples: the rays' segments.
+        weights: `[samples]`, from `composite`.
+
+    Returns:
+        Each ray's loss in units of t, in `samples.batch_shape`.
+
+    Examples:
+        >>> t = torch.tensor([0.0, 3])
+        >>> samples = Samples.from_ray_index(torch.tensor([0, 0]), t, t + 3, rays=1)
+        >>> distortion_loss(samples, torch.tensor([0.5, 0.5]))
+        tensor([2.])
     """
     weights = _one_a_sample("weights", weights, samples)
     refuse_forward_mode(weights, samples.t_start, samples.t_end)

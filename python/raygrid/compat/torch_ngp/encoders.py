@@ -1,4 +1,5 @@
-"""torch-ngp's encoder modules."""
+"""torch-ngp's encoder modules, for Instant NGP (Müller et al., "Instant Neural Graphics Primitives
+with a Multiresolution Hash Encoding", 2022)."""
 
 import math
 
@@ -22,6 +23,11 @@ from raygrid.encoding.hash_grid import growth_between
 
 
 def trunc_exp(x: Tensor) -> Tensor:
+    """`truncated_exp` with its default limit.
+
+    Args:
+        x: a tensor of any shape.
+    """
     return truncated_exp(x)
 
 
@@ -36,7 +42,22 @@ def grid_encode(
     align_corners: bool = False,
     interpolation: int = 0,
 ) -> Tensor:
-    """[B, D] in [0, 1] to [B, L * C]."""
+    """The function behind `GridEncoder`.
+
+    Args:
+        inputs: `[B, D]` in [0, 1].
+        embeddings: the table, `[rows, C]`.
+        offsets: `[L + 1]`: each level's first row, and then the number of rows.
+        per_level_scale: the growth in resolution from level to level.
+        base_resolution: the coarsest level's resolution.
+        calc_grad_inputs: whether `inputs` gets a gradient.
+        gridtype: 0 for hashed, or 1 for tiled.
+        align_corners: whether to put vertices on the edges of [0, 1].
+        interpolation: 0 for linear, or 1 for smoothstep.
+
+    Returns:
+        `[B, L * C]`.
+    """
     check_rows("inputs", inputs)
     refuse_forward_mode(inputs, embeddings)
     features = embeddings.shape[-1]
@@ -52,7 +73,20 @@ def grid_encode(
 
 
 class GridEncoder(nn.Module):
-    """Indexes as torch-ngp does, faults included, so that its checkpoints keep their meaning."""
+    """A hash grid that indexes as torch-ngp's does, so that its checkpoints keep their meaning.
+
+    Args:
+        input_dim: the number of coordinates, 1 to 5.
+        num_levels: the number of grids.
+        level_dim: the features of each level: 1, 2, 4 or 8.
+        per_level_scale: the growth in resolution from level to level.
+        base_resolution: the coarsest level's resolution.
+        log2_hashmap_size: a level has at most `2 ** log2_hashmap_size` rows.
+        desired_resolution: the finest level's resolution, in place of `per_level_scale`.
+        gridtype: "hash" or "tiled".
+        align_corners: whether to put vertices on the edges of the box.
+        interpolation: "linear" or "smoothstep".
+    """
 
     offsets: Tensor
 
@@ -99,10 +133,16 @@ class GridEncoder(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Fills the table with uniform random numbers within ±1e-4."""
         nn.init.uniform_(self.embeddings, -1e-4, 1e-4)
 
     def forward(self, inputs: Tensor, bound: float = 1) -> Tensor:
-        """[..., input_dim] within +-bound to [..., output_dim]."""
+        """Encodes positions as `[..., output_dim]`.
+
+        Args:
+            inputs: `[..., input_dim]`, within ±`bound`.
+            bound: half the side of the box.
+        """
         encoded = grid_encode(
             self._unit(inputs, bound),
             self.embeddings,
@@ -120,7 +160,14 @@ class GridEncoder(nn.Module):
     def grad_total_variation(
         self, weight: float = 1e-7, inputs: Tensor | None = None, bound: float = 1, B: int = 1000000
     ) -> None:
-        """Adds to `embeddings.grad`, at `inputs` or at `B` random points."""
+        """Adds a total variation regulariser's gradient to `embeddings.grad`.
+
+        Args:
+            weight: the regulariser's weight.
+            inputs: where it acts, `[..., input_dim]` within ±`bound`.
+            bound: half the side of the box.
+            B: the number of random positions to use without `inputs`.
+        """
         table = self.embeddings
         if table.grad is None:
             raise ValueError("embeddings has no gradient yet: call this after backward()")
@@ -139,6 +186,13 @@ class GridEncoder(nn.Module):
 
 
 class SHEncoder(nn.Module):
+    """`spherical_harmonics` as a module.
+
+    Args:
+        input_dim: must be 3.
+        degree: the number of bands, 1 to 8.
+    """
+
     def __init__(self, input_dim: int = 3, degree: int = 4) -> None:
         super().__init__()
         check_choice("input_dim", input_dim, (3,))
@@ -146,15 +200,34 @@ class SHEncoder(nn.Module):
         self.input_dim, self.degree, self.output_dim = input_dim, degree, degree**2
 
     def forward(self, inputs: Tensor, size: float = 1) -> Tensor:
+        """Encodes directions as `[..., degree ** 2]`.
+
+        Args:
+            inputs: `[..., 3]`.
+            size: divides the inputs first.
+        """
         return spherical_harmonics(inputs if size == 1 else inputs / size, self.degree)
 
 
 class FreqEncoder(nn.Module):
+    """`frequency_encode` as a module.
+
+    Args:
+        input_dim: the number of coordinates.
+        degree: the number of frequencies.
+    """
+
     def __init__(self, input_dim: int = 3, degree: int = 4) -> None:
         super().__init__()
         self.input_dim, self.degree = input_dim, degree
         self.output_dim = input_dim * (1 + 2 * degree)
 
     def forward(self, inputs: Tensor, **kwargs: object) -> Tensor:
+        """Encodes positions as `[..., output_dim]`.
+
+        Args:
+            inputs: `[..., input_dim]`.
+            **kwargs: ignored, as in torch-ngp.
+        """
         check_rows("inputs", inputs, self.input_dim)
         return frequency_encode(inputs, self.degree)

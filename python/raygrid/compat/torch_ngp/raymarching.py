@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raygrid._core.native import fake, ops, refuse_derivative
+from raygrid._core.native import fake, ops, refuse_derivative, wants_gradient
 from raygrid.compat.torch_ngp.extension import fill, leading
 from raygrid.encoding.bits import morton_decode, morton_encode, pack_bits
 from raygrid.rendering.rays import intersect_box, sphere_coordinates
@@ -21,7 +21,17 @@ def _rows(device: torch.device, rays_o: Tensor, rays_d: Tensor) -> tuple[Tensor,
 def near_far_from_aabb(
     rays_o: Tensor, rays_d: Tensor, aabb: Tensor, min_near: float = 0.2
 ) -> tuple[Tensor, Tensor]:
-    """A miss gives the largest float32 twice."""
+    """Finds where rays enter and leave a box.
+
+    Args:
+        rays_o: the origins, `[N, 3]`.
+        rays_d: the directions, `[N, 3]`.
+        aabb: `[6]`: the low corner, then the high one.
+        min_near: the least t of an entry.
+
+    Returns:
+        Two tensors `[N]`. A miss gives the largest float32 in both.
+    """
     device = aabb.device if aabb.is_cuda else rays_o.device
     with torch.no_grad():
         miss = torch.finfo(torch.float32).max
@@ -30,11 +40,22 @@ def near_far_from_aabb(
 
 
 def sph_from_ray(rays_o: Tensor, rays_d: Tensor, radius: float) -> Tensor:
+    """`sphere_coordinates`, which gives `[N, 2]`.
+
+    Args:
+        rays_o: the origins, `[N, 3]`.
+        rays_d: the directions, `[N, 3]`.
+        radius: the background sphere's radius.
+    """
     return sphere_coordinates(*_rows(rays_o.device, rays_o, rays_d), radius)
 
 
 def morton3D(coords: Tensor) -> Tensor:
-    """Coordinates below 1024 to int32 codes. Others raise on the CPU, and give -1 on CUDA."""
+    """Makes int32 Morton codes `[N]`.
+
+    Args:
+        coords: `[N, 3]`, each below 1024. Others raise on the CPU, and give -1 on CUDA.
+    """
     codes = morton_encode(coords.long())
     if codes.is_cpu and bool((codes >= 2**30).any()):
         raise ValueError("coords must be below 1024")
@@ -42,10 +63,22 @@ def morton3D(coords: Tensor) -> Tensor:
 
 
 def morton3D_invert(indices: Tensor) -> Tensor:
+    """Makes int32 coordinates `[N, 3]`.
+
+    Args:
+        indices: Morton codes `[N]`.
+    """
     return morton_decode(indices.long()).int()
 
 
 def packbits(grid: Tensor, thresh: float, bitfield: Tensor | None = None) -> Tensor:
+    """Packs `grid > thresh` into bytes, low bit first.
+
+    Args:
+        grid: the cells' densities.
+        thresh: the density that an occupied cell exceeds.
+        bitfield: a uint8 tensor to fill and return, in place of a new one.
+    """
     bits = pack_bits(grid, thresh)
     if bitfield is None:
         return bits
@@ -98,9 +131,29 @@ def march_rays_train(
     dt_gamma: float = 0,
     max_steps: int = 1024,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """xyzs [M, 3], dirs [M, 3], deltas [M, 2] and rays [N, 3], with gradients to the rays.
+    """Samples whole rays for training, with gradients to the rays.
 
-    A ray whose row of `rays` ends past M did not fit `mean_count`: leave it out of a loss.
+    Args:
+        rays_o: the origins, `[N, 3]`.
+        rays_d: the directions, `[N, 3]`.
+        bound: half the side of the scene's box.
+        density_bitfield: the occupancy grid, from `packbits`.
+        C: its number of cascades.
+        H: its side, in cells.
+        nears: `[N]`: where the rays begin.
+        fars: `[N]`: where they end.
+        step_counter: int32 `[2]`, zeroed, which gains the numbers of samples and of rays.
+        mean_count: if positive, the room for samples. A ray whose row of `rays` ends past M did not
+            fit: leave it out of a loss.
+        force_all_rays: whether to make room for every ray, whatever `mean_count` is.
+        perturb: whether to shift each ray's start by a random fraction of a step.
+        align: if positive, the samples are padded to a multiple of it.
+        dt_gamma: a step's length as a fraction of t.
+        max_steps: sets the shortest step, to `2 * sqrt(3) / max_steps`, and a ray's most samples.
+
+    Returns:
+        Positions `[M, 3]`, directions `[M, 3]`, `deltas` `[M, 2]`, and `rays` `[N, 3]`, whose rows
+        are a ray's number, its first sample and its number of samples.
     """
     device = density_bitfield.device if density_bitfield.is_cuda else rays_o.device
     rays_o, rays_d = _rows(device, rays_o, rays_d)
@@ -117,7 +170,7 @@ def march_rays_train(
         count = int(counted[0])
     xyzs, dirs, deltas = _slots(_padded(count, align), device)
     ops.torch_ngp_march_train(*inputs, *grid, xyzs, dirs, deltas, rays, counter)
-    if torch.is_grad_enabled() and (rays_o.requires_grad or rays_d.requires_grad) and len(rays):
+    if wants_gradient(rays_o, rays_d) and len(rays):
         xyzs, dirs = _tied_to_rays(xyzs, dirs, rays, rays_o, rays_d)
     return xyzs, dirs, deltas, rays
 
@@ -148,6 +201,8 @@ class _Composite(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             refuse_derivative("second derivatives of composite_rays_train")
+        if ctx.needs_input_grad[2]:
+            refuse_derivative("the gradient of composite_rays_train's deltas: use composite")
         sigmas, rgbs, deltas, *rest = ctx.saved_tensors
         found = torch.zeros_like(sigmas), torch.zeros_like(rgbs)
         ops.torch_ngp_composite_backward(
@@ -159,7 +214,18 @@ class _Composite(torch.autograd.Function):
 def composite_rays_train(
     sigmas: Tensor, rgbs: Tensor, deltas: Tensor, rays: Tensor, T_thresh: float = 1e-4
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """weights_sum [N], depth [N] from the ray's start, and image [N, 3], all with gradients."""
+    """Blends whole rays front to back, with gradients to the densities and colours.
+
+    Args:
+        sigmas: the densities, `[M]`.
+        rgbs: the colours, `[M, 3]`.
+        deltas: `[M, 2]`, from marching.
+        rays: `[N, 3]`, from `march_rays_train`.
+        T_thresh: a ray ends once its transmittance is below this.
+
+    Returns:
+        Opacities `[N]`, depths `[N]` from each ray's start, and colours `[N, 3]`.
+    """
     samples = sample_arguments(sigmas, rgbs, deltas, len(sigmas))
     pixels: tuple[Tensor, Tensor, Tensor] = _Composite.apply(*samples, T_thresh, rays)
     return pixels
@@ -183,7 +249,30 @@ def march_rays(
     dt_gamma: float = 0,
     max_steps: int = 1024,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """xyzs, dirs and deltas, with `n_step` slots for each living ray. A zero step marks its end."""
+    """Takes the next few samples of each ray that has not ended, for inference.
+
+    Args:
+        n_alive: the number of rays that have not ended.
+        n_step: the slots of each.
+        rays_alive: int32 `[n_alive]`: their numbers.
+        rays_t: `[N]`: each ray's t so far.
+        rays_o: the origins, `[N, 3]`.
+        rays_d: the directions, `[N, 3]`.
+        bound: half the side of the scene's box.
+        density_bitfield: the occupancy grid, from `packbits`.
+        C: its number of cascades.
+        H: its side, in cells.
+        near: unused, as in torch-ngp.
+        far: `[N]`: where the rays end.
+        perturb: whether to shift each ray's start by a random fraction of a step.
+        align: if positive, the samples are padded to a multiple of it.
+        dt_gamma: a step's length as a fraction of t.
+        max_steps: sets the shortest step, to `2 * sqrt(3) / max_steps`.
+
+    Returns:
+        Positions `[M, 3]`, directions `[M, 3]` and `deltas` `[M, 2]`, with `n_step` slots a ray. A
+        step of zero marks a ray's end.
+    """
     device = density_bitfield.device
     xyzs, dirs, deltas = _slots(_padded(n_alive * n_step, align), device)
     noises = _noises(n_alive, perturb, device)
@@ -209,7 +298,23 @@ def composite_rays(
     image: Tensor,
     T_thresh: float = 1e-2,
 ) -> tuple[()]:
-    """Adds to the pixels in place. A ray that has ended becomes -1 in `rays_alive`."""
+    """Adds the samples of `march_rays` to the pixels, in place.
+
+    A ray that has ended becomes -1 in `rays_alive`, and the others advance in `rays_t`.
+
+    Args:
+        n_alive: the number of rays that have not ended.
+        n_step: the slots of each.
+        rays_alive: int32 `[n_alive]`: their numbers.
+        rays_t: `[N]`: each ray's t so far.
+        sigmas: the densities, `[M]`.
+        rgbs: the colours, `[M, 3]`.
+        deltas: `[M, 2]`, from marching.
+        weights_sum: the opacities so far, `[N]`.
+        depth: the depths so far, `[N]`.
+        image: the colours so far, `[N, 3]`.
+        T_thresh: a ray ends once its transmittance is below this.
+    """
     samples = sample_arguments(sigmas, rgbs, deltas, n_alive * n_step)
     alive = leading("rays_alive", rays_alive, n_alive)
     ops.torch_ngp_composite(*samples, T_thresh, n_step, weights_sum, depth, image, alive, rays_t)
