@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import shutil
 import subprocess
@@ -15,12 +16,13 @@ import torch
 from torch import nn
 
 import raygrid
-from raygrid import nerf
+from raygrid import compat, nerf
 from raygrid.compat import torch_ngp
 from raygrid.nerf.training.trainer import Budget
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "docs" / f"{page}.md" for page in ("operators", "mesh", "attention")]
+RESULTS = {"Composited", "RenderedRays"}
 PACKAGE = ROOT / "python/raygrid"
 WITH_EXAMPLES = sorted(
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
@@ -93,8 +95,61 @@ def test_the_examples_that_load_other_libraries_weights_run():
 
 def test_the_manual_names_every_public_operator():
     text = "".join(page.read_text("utf-8") for page in MANUAL).replace("`raygrid.", "`")
-    results = {"Composited", "RenderedRays"}
-    assert not [name for name in set(raygrid.__all__) - results if f"`{name}" not in text]
+    assert not [name for name in set(raygrid.__all__) - RESULTS if f"`{name}" not in text]
+
+
+def public_callables(*modules):
+    """Every function and class that the modules export, and the public methods that we wrote."""
+    for module in modules:
+        for key in module.__all__:
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            yield name, value
+            ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("raygrid")]
+            for member in sorted({m for c in ours for m in vars(c) if not m.startswith("_")}):
+                if inspect.isroutine(method := getattr(value, member)) and hasattr(
+                    method, "__code__"
+                ):
+                    yield f"{name}.{member}", method
+
+
+def unnamed_arguments(value):
+    """The arguments that the docstring neither lists, as in `name:`, nor quotes, as in `name`."""
+    text = value.__doc__ or ""
+    if inspect.isclass(value):
+        if issubclass(value, BaseException) and not inspect.isfunction(value.__init__):
+            return []
+        text += "\n" + (value.__init__.__doc__ or "")
+        # A record's field may have a docstring of its own, on the line after it.
+        fields = re.findall(r'^    (\w+:).*\n    """', inspect.getsource(value), re.MULTILINE)
+        text = "\n".join([text, *fields])
+    named = re.findall(r"^ *\*{0,2}(\w+):|`\*{0,2}(\w+)`", text, re.MULTILINE)
+    known = {"self", *(word for pair in named for word in pair)}
+    arguments = inspect.signature(value).parameters
+    return [name for name in arguments if name not in known and not name.startswith("_")]
+
+
+def test_the_docstrings_name_every_argument():
+    found = dict(public_callables(raygrid, nerf, compat, torch_ngp))
+    assert {"raygrid.HashGrid.from_torch_ngp", "raygrid.Scene.intersect"} <= set(found)
+    missing = {name: unnamed_arguments(value) for name, value in found.items()}
+    offenders = [f"{name}: {', '.join(names)}" for name, names in missing.items() if names]
+    assert not offenders, "\n".join(offenders)
+
+
+def test_a_word_in_a_sentence_does_not_name_an_argument():
+    def march(origins, step, far, **more):
+        """Takes a step as far as it can from `origins`.
+
+        Args:
+            **more: ignored.
+        """
+
+    assert unnamed_arguments(march) == ["step", "far"]
+
+
+def test_every_operator_has_an_example():
+    operators = set(raygrid.__all__) - RESULTS
+    assert not [name for name in operators if ">>>" not in getattr(raygrid, name).__doc__]
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
