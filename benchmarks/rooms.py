@@ -19,7 +19,7 @@ from torch.nn.functional import interpolate
 from raygrid import nerf
 from raygrid.nerf.runs.scoring import psnr
 from raygrid.nerf.runtime.devices import choose_device, describe_device
-from raygrid.nerf.runtime.files import save_picture
+from raygrid.nerf.runtime.pictures import encode_png
 
 PHOTOS, TEST_VIEWS = 120, 12
 
@@ -77,7 +77,7 @@ def main() -> None:
     if arguments.picture:
         sheet = torch.cat(strips).permute(2, 0, 1)[None]
         small = interpolate(sheet, scale_factor=240 / arguments.width, mode="area")
-        save_picture(arguments.picture, small[0].permute(1, 2, 0).cpu())
+        arguments.picture.write_bytes(encode_png(small[0].permute(1, 2, 0)))
 
 
 if __name__ == "__main__":

@@ -300,7 +300,7 @@ def test_a_native_check_is_one_line_unless_the_traceback_is_asked_for(trained, m
 def test_too_little_memory(small_capture, out, monkeypatch):
     monkeypatch.setattr("raygrid.nerf.runs.training.PhotoSet", lambda _: torch.empty(2**58))
     line = refusal("train", small_capture, "--out", out, *TINY)
-    assert line.startswith(f"error: {small_capture}: not enough memory; try a larger --downscale")
+    assert line.endswith(": not enough memory for the photos; try a larger --downscale")
 
 
 @pytest.mark.cuda
@@ -318,4 +318,4 @@ raygrid.cli.main()
     result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1, result.stderr
-    assert result.stderr.startswith(f"error: {subject}: not enough GPU memory; ")
+    assert result.stderr.startswith(f"error: {subject}: not enough GPU memory for ")

@@ -16,6 +16,7 @@ import raygrid
 from raygrid import nerf
 from raygrid.cli import app
 from raygrid.nerf.data import photos as photos_module
+from raygrid.nerf.runtime.outputs import Output
 from raygrid.nerf.runtime.ranks import join_ranks
 from raygrid.nerf.training.exposure import Exposures
 
@@ -164,10 +165,8 @@ def commands(ranks, capture, folder):
 
     ranks.from_rank(0, spoil)
     run, tiny = folder / "run", ("--steps", 2, "--downscale", 4)
-    saved, save = [], nerf.render.output.save_picture
-    nerf.render.output.save_picture = lambda path, values: (
-        saved.append(path.name) or save(path, values)
-    )
+    saved, write = [], Output.write
+    Output.write = lambda self, name, content: saved.append(name) or write(self, name, content)
     return {
         "train": invoke("train", capture, "--out", folder / "tiny", *tiny),
         "again": invoke("train", capture, "--out", folder / "tiny", *tiny),
@@ -176,7 +175,7 @@ def commands(ranks, capture, folder):
         "eval": invoke("eval", run, "--json"),
         "frames": invoke("render", run, "--frames", 5, "--out", folder / "frames"),
         "video": invoke("render", run, "--frames", 5, "--out", folder / "orbit.mp4"),
-        "saved": saved,
+        "saved": [name for name in saved if name.startswith("orbit")],
     }
 
 

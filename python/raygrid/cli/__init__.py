@@ -2,19 +2,36 @@
 
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from raygrid._core.extras import MissingExtraError
-from raygrid.cli import reports, results, runs
+from raygrid.cli import reports, results, runs, stopping
+from raygrid.cli.flags import with_flags
+from raygrid.cli.terminal import complain, escaped, surviving_streams
 from raygrid.nerf import CaptureWarning, RaygridError
 from raygrid.nerf.runtime.ranks import launched_rank
 
+_MENDABLE = RaygridError, MissingExtraError, ValueError, OSError, RuntimeError, MemoryError
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # A usage error quotes the words that it did not expect, which may be files' names.
+            if isinstance(message := getattr(error, "message", None), str):
+                vars(error)["message"] = escaped(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Posed photos in, a trained radiance field and new views out.",
     no_args_is_help=True,
     add_completion=False,
@@ -22,17 +39,14 @@ app = typer.Typer(
 )
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if launched_rank() == 0:
-        print(f"warning: {message}", file=sys.stderr)
-
-
 def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    if isinstance(error, MemoryError):
+        return "not enough memory"
+    message = str(error).strip() or type(error).__name__
     # Native checks raise RuntimeError, and PyTorch follows the cause with a C++ stack.
-    return lines[0] if isinstance(error, RuntimeError) else " ".join(lines)
+    return message.splitlines()[0] if isinstance(error, RuntimeError) else message
 
 
 def _plainly(command: Callable[..., None]) -> Callable[..., None]:
@@ -40,20 +54,24 @@ def _plainly(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        def warn(message: Warning | str, *_: Any, **__: Any) -> None:
+            if launched_rank() == 0:
+                complain(f"warning: {with_flags(str(message), arguments)}")
+
         try:
-            with warnings.catch_warnings():
+            with surviving_streams(), warnings.catch_warnings():
                 warnings.simplefilter("always", CaptureWarning)
-                warnings.showwarning = _show_warning
+                warnings.showwarning = warn
                 return command(**arguments)
-        except BrokenPipeError:
-            raise
-        except (RaygridError, MissingExtraError, ValueError, OSError, RuntimeError) as error:
+        except _MENDABLE as error:
             if os.environ.get("RAYGRID_TRACEBACK"):
                 raise
-            message, status = f"error: {_cause(error)}", 1
+            message, status = f"error: {with_flags(_cause(error), arguments)}", 1
         except KeyboardInterrupt as interrupt:
-            message, status = f"interrupted: {interrupt}".rstrip(": "), 130
-        print(message, file=sys.stderr)
+            message = f"interrupted: {with_flags(str(interrupt), arguments)}".rstrip(": ")
+            status = stopping.INTERRUPTED
+        with surviving_streams():
+            complain(message)
         raise typer.Exit(status)
 
     return run
@@ -74,4 +92,9 @@ for _name, _command in _COMMANDS.items():
 
 
 def main() -> None:
-    app(prog_name="raygrid")
+    stopping.stop_promptly()
+    try:
+        app(prog_name="raygrid")
+    except SystemExit as leaving:
+        stopping.exit_status = leaving.code if isinstance(leaving.code, int) else 1
+        raise

@@ -13,7 +13,7 @@ RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Seconds = Annotated[float | None, typer.Option(help="Train for this long in all.")]
 Steps = Annotated[int | None, typer.Option(help="Train for this many steps in all.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 Background = Annotated[str, typer.Option(help="A colour's name, or #rrggbb.")]
 Host = Annotated[str, typer.Option(help="The viewer's address; 0.0.0.0 lets other machines in.")]
 Port = Annotated[int | None, typer.Option(help="The viewer's port; else the first free from 8080.")]

@@ -5,6 +5,7 @@ import platform
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +15,14 @@ import typer
 import raygrid
 from raygrid._core.native import ops
 from raygrid.cli import options
+from raygrid.cli.flags import with_flags
+from raygrid.cli.terminal import say
 from raygrid.nerf import Capture, Frame, load_capture
 from raygrid.nerf.data.diagram import draw_cameras
-from raygrid.nerf.data.formats.lookup import as_text
 from raygrid.nerf.runtime.cuda_support import cuda_obstacle, dotted, driver_version, toolkit_version
 from raygrid.nerf.runtime.devices import choose_device, describe_device
-from raygrid.nerf.runtime.files import replacing
+from raygrid.nerf.runtime.outputs import claim_file
+from raygrid.nerf.runtime.pictures import encode_png
 
 _NAMES_SHOWN = 8
 
@@ -69,35 +72,41 @@ def _some(items: list[str]) -> str:
     return ", ".join(items[:_NAMES_SHOWN]) + (", ..." if len(items) > _NAMES_SHOWN else "")
 
 
+def _check_outside(capture: Capture, draw: Path) -> None:
+    masks = (frame.mask.path for frame in capture.frames if frame.mask)
+    if draw.exists() and any(map(draw.samefile, [*(f.path for f in capture.frames), *masks])):
+        raise ValueError(f"--draw would replace {draw}, which is part of the capture")
+    # These formats take every picture in the folder, and one more would change the poses.
+    folders = {frame.path.parent.resolve() for frame in capture.frames}
+    if capture.format in ("photos", "LLFF") and draw.parent.resolve() in folders:
+        raise ValueError(f"{draw} would be taken for a photo; give --draw another folder")
+
+
 def inspect(
     capture: options.CapturePath,
     as_json: options.AsJson = False,
     draw: Annotated[
         Path | None, typer.Option(metavar="FILE.png", help="Draw the cameras in this picture.")
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Say what a capture holds, and what was skipped and why."""
     if draw is not None and draw.suffix.lower() != ".png":
         raise ValueError(f"--draw must name a .png file, not {draw}")
-    loaded = load_capture(capture)
-    if draw is not None:
-        masks = (frame.mask.path for frame in loaded.frames if frame.mask)
-        if draw.exists() and any(map(draw.samefile, [*(f.path for f in loaded.frames), *masks])):
-            raise ValueError(f"--draw would replace {draw}, which is part of the capture")
-        # These formats take every picture in the folder, and one more would change the poses.
-        folders = {frame.path.parent.resolve() for frame in loaded.frames}
-        if loaded.format in ("photos", "LLFF") and draw.parent.resolve() in folders:
-            raise ValueError(f"{draw} would be taken for a photo; give --draw another folder")
-        with replacing(draw) as partial:
-            draw_cameras(loaded).save(partial, "PNG")
+    with claim_file(draw, overwrite) if draw else nullcontext() as output:
+        loaded = load_capture(capture)
+        if output is not None:
+            _check_outside(loaded, output.subject)
+            output.write(output.subject.name, encode_png(draw_cameras(loaded)))
     if as_json:
         frames = [_describe_frame(frame) for frame in loaded.frames]
         skipped = [skip._asdict() for skip in loaded.skipped]
         print(json.dumps({"frames": frames, "format": loaded.format, "skipped": skipped}))
         return
-    print(as_text("\n".join(_summary(loaded))))
+    for line in _summary(loaded):
+        say(line)
     if draw is not None:
-        print(f"The cameras are drawn in {draw}")
+        say(f"The cameras are drawn in {draw}")
 
 
 def info(as_json: options.AsJson = False) -> None:
@@ -112,7 +121,7 @@ def info(as_json: options.AsJson = False) -> None:
         "cuda_toolkit": dotted(toolkit_version()),
         "cuda_of_torch": torch.version.cuda or "none",
         "cuda_of_driver": dotted(driver_version()),
-        "cuda_obstacle": cuda_obstacle() or "none",
+        "cuda_obstacle": with_flags(cuda_obstacle() or "none", ["device"]),
         "optix": "built" if ops.build_info()[3] else "not built",
         "cpu": describe_device(torch.device("cpu")),
         "gpus": [f"{g.name}, sm_{g.major}{g.minor}, {g.total_memory >> 20} MiB" for g in gpus],
@@ -123,4 +132,4 @@ def info(as_json: options.AsJson = False) -> None:
         return
     for name, value in facts.items():
         text = "; ".join(value) or "none" if isinstance(value, list) else value
-        print(f"{name.replace('_', ' ')}: {text}")
+        say(f"{name.replace('_', ' ')}: {text}")

@@ -1,6 +1,7 @@
 """The commands that turn a run into something to show."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -11,7 +12,9 @@ import typer
 from raygrid import nerf
 from raygrid.cli import options
 from raygrid.cli.progress import work_display
-from raygrid.nerf.export.mesh_files import claim_mesh_file
+from raygrid.cli.terminal import say
+from raygrid.nerf.cameras.paths import Flight, flight_among, flight_through
+from raygrid.nerf.export.mesh_files import claim_mesh_file, write_mesh
 from raygrid.nerf.geometry.surface import MAX_RESOLUTION
 from raygrid.nerf.model.field import Renderer
 from raygrid.nerf.render.output import check_fps, is_video
@@ -21,9 +24,12 @@ from raygrid.nerf.runtime.ranks import launched_rank
 from raygrid.nerf.viewer.server import LOOPBACK
 from raygrid.rendering.camera import Camera
 
+_OTHER_DEVICE = "try another --device"
 _ORBIT_PICTURES = 30
 _ORBIT_SECONDS = 6
 _RELOAD_SECONDS = 1.0
+# A small surface has about one vertex for each voxel of the grid's side.
+_VERTEX_BYTES = 27
 
 Side = Annotated[
     int | None, typer.Option(min=1, max=65536, help="Else in proportion, or as trained.")
@@ -81,16 +87,16 @@ def _stage(checkpoint: Checkpoint, meshes: list[nerf.Mesh]) -> Renderer:
 
 def _choose_cameras(
     checkpoint: Checkpoint, views: Views | Path, count: int | None, orbit_count: int
-) -> list[Camera]:
+) -> Sequence[Camera]:
     space, train = checkpoint.field.space, checkpoint.upright_cameras
     distance = space.camera_distance * space.scale
     if isinstance(views, Path):
         keys = nerf.read_cameras(views, train[0])
-        return keys if count is None else nerf.interpolate(keys, distance, count)
+        return keys if count is None else flight_through(keys, distance, count)
     if views == Views.orbit:
         return nerf.orbit(train, space.centre, count or orbit_count)
     if views == Views.path:
-        return nerf.path_through(train, distance, count)
+        return flight_among(train, distance, count)
     if count is not None:
         warnings.warn(f"--frames does not apply to --views {views.value}", stacklevel=2)
     return checkpoint.test_cameras if views == Views.test else checkpoint.train_cameras
@@ -120,7 +126,7 @@ def render(
     mesh_size: MeshSize = None,
     mesh_up: MeshUp = None,
     device: options.Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a video.")] = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Render new views from a run's checkpoint. The capture is not needed."""
     if views is not None and cameras is not None:
@@ -129,28 +135,28 @@ def render(
     colour, views = options.parse_colour(background), views or Views.orbit
     out, ranks = out or checkpoint_path(run).parent / "renders", nerf.join_ranks(device)
     orbit_count = max(round(_ORBIT_SECONDS * fps), 1) if is_video(out) else _ORBIT_PICTURES
-    with explaining_memory(run, "try a smaller --width, or another --device"):
-        with ranks.failing_together():
-            checkpoint = nerf.load_checkpoint(run, ranks.device)
-            chosen = _choose_cameras(checkpoint, cameras or views, frames, orbit_count)
+    with ranks.failing_together(), explaining_memory(run, "the field", _OTHER_DEVICE):
+        checkpoint = nerf.load_checkpoint(run, ranks.device)
+        chosen = _choose_cameras(checkpoint, cameras or views, frames, orbit_count)
+        with explaining_memory(run, "the meshes", "try a smaller --mesh"):
             stage = _stage(checkpoint, _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up))
-        with work_display("rendering", ranks.is_first) as show:
-            written = nerf.render_views(
-                stage,
-                [camera.framed(width, height) for camera in chosen],
-                out,
-                name=views.value if cameras is None else "camera",
-                depth=depth,
-                normals=normals,
-                background=colour,
-                fps=fps,
-                overwrite=overwrite,
-                ranks=ranks,
-                on_progress=show,
-            )
+    with work_display("rendering", ranks.is_first) as show:
+        written = nerf.render_views(
+            stage,
+            Flight(range(len(chosen)), lambda index: chosen[index].framed(width, height)),
+            out,
+            name=views.value if cameras is None else "camera",
+            depth=depth,
+            normals=normals,
+            background=colour,
+            fps=fps,
+            overwrite=overwrite,
+            ranks=ranks,
+            on_progress=show,
+        )
     if ranks.is_first:
         count = f"{len(chosen)} {'view is' if len(chosen) == 1 else 'views are'}"
-        print(f"{count} in {', '.join(map(str, written))}")
+        say(f"{count} in {', '.join(map(str, written))}")
 
 
 def export(
@@ -161,11 +167,14 @@ def export(
     points: Annotated[bool, typer.Option("--points", help="A point cloud, with no faces.")] = False,
     resolution: Annotated[
         int | None,
-        typer.Option(min=8, max=MAX_RESOLUTION, help="Cells along the longest side."),
+        typer.Option(min=8, max=MAX_RESOLUTION, help="Voxels along the longest side."),
     ] = None,
     bounds: Annotated[
         tuple[float, float, float, float, float, float] | None,
-        typer.Option(metavar="X0 Y0 Z0 X1 Y1 Z1", help="Only this box of the capture's world."),
+        typer.Option(
+            metavar="X0 Y0 Z0 X1 Y1 Z1",
+            help="Only this box of the capture, or of --upright's frame.",
+        ),
     ] = None,
     closed: Annotated[
         bool, typer.Option("--closed", help="Make it watertight where no camera looks.")
@@ -174,7 +183,7 @@ def export(
         float, typer.Option(help="Drop loose pieces smaller than this share of the largest.")
     ] = 0.01,
     device: options.Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+    overwrite: options.Overwrite = False,
     upright: Annotated[
         bool, typer.Option("--upright", help="Stand it on the origin, for Blender and the like.")
     ] = False,
@@ -183,27 +192,31 @@ def export(
     if launched_rank() > 0:
         return
     out = out or checkpoint_path(run).parent / ("points.ply" if points else "mesh.ply")
-    with explaining_memory(run, "try a lower --resolution, or another --device"):
+    with explaining_memory(run, "the field", _OTHER_DEVICE):
         checkpoint = nerf.load_checkpoint(run, choose_device(device))
-        claim_mesh_file(out, overwrite)
-        with work_display("finding the surface") as show:
-            mesh = nerf.extract_mesh(
-                checkpoint.field,
-                checkpoint.train_cameras,
-                resolution=resolution,
-                bounds=bounds,
-                closed=closed,
-                min_piece=min_piece,
-                on_progress=show,
-            )
-        up = nerf.up_direction(checkpoint.upright_cameras) if upright else None
-        nerf.save_mesh(mesh, out, points=points, overwrite=overwrite, up=up)
+    with claim_mesh_file(out, overwrite) as output, work_display("finding the surface") as show:
+        least = _VERTEX_BYTES * (resolution or 64) ** 2
+        output.require_room(least, least)
+        frame = (
+            nerf.upright_frame(checkpoint.field, checkpoint.upright_cameras) if upright else None
+        )
+        mesh = nerf.extract_mesh(
+            checkpoint.field,
+            checkpoint.train_cameras,
+            resolution=resolution,
+            bounds=bounds,
+            frame=frame,
+            closed=closed,
+            min_piece=min_piece,
+            on_progress=show,
+        )
+        with explaining_memory(out, f"{len(mesh.faces)} faces", "try a lower --resolution"):
+            write_mesh(output, mesh, points, frame)
     counts = f"{len(mesh.vertices)} vertices and {len(mesh.faces)} faces"
-    print(f"{f'{len(mesh.vertices)} points' if points else counts} are in {out}")
-    corners = (
-        " ".join(f"{x:.8g}" for x in corner.tolist()) for corner in mesh.vertices.aminmax(dim=0)
-    )
-    print("In the capture, they reach from {} to {}".format(*corners))
+    say(f"{f'{len(mesh.vertices)} points' if points else counts} are in {out}")
+    vertices = frame.from_capture(mesh.vertices) if frame else mesh.vertices
+    low, high = (" ".join(f"{x:.10g}" for x in end.tolist()) for end in vertices.aminmax(dim=0))
+    say(f"In the {'upright frame' if frame else 'capture'}, they reach from {low} to {high}")
 
 
 def view(
@@ -220,12 +233,12 @@ def view(
     if launched_rank() > 0:
         return
     path, chosen = checkpoint_path(run), choose_device(device)
-    with explaining_memory(run, "try another --device"):
+    with explaining_memory(run, "the field", _OTHER_DEVICE):
         stamp, checkpoint = _stamp(path), nerf.load_checkpoint(path, chosen)
         meshes = _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up)
         with nerf.Viewer(host, port) as viewer, suppress(KeyboardInterrupt):
             _show(viewer, checkpoint, meshes)
-            print(f"Open {viewer.url} to look around, and press Ctrl-C here to stop", flush=True)
+            say(f"Open {viewer.url} to look around, and press Ctrl-C here to stop")
             while True:
                 viewer.serve(_RELOAD_SECONDS)
                 if (latest := _stamp(path)) != stamp:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +13,14 @@ import typer
 from raygrid import nerf
 from raygrid.cli import options
 from raygrid.cli.progress import progress_display
+from raygrid.cli.terminal import say
 from raygrid.nerf.cameras.views import rolled
 from raygrid.nerf.data.photos import over_background, read_photo
 from raygrid.nerf.render.depth import shade_depth
-from raygrid.nerf.runs.training import refuse_existing_run
+from raygrid.nerf.runs.folder import claim_run
 from raygrid.nerf.runtime.devices import choose_device
-from raygrid.nerf.runtime.files import save_picture
+from raygrid.nerf.runtime.outputs import claim_file
+from raygrid.nerf.runtime.pictures import encode_png
 from raygrid.nerf.runtime.ranks import launched_rank
 from raygrid.nerf.training.trainer import Budget
 from raygrid.nerf.viewer.server import LOOPBACK
@@ -32,6 +35,17 @@ def _describe_scores(metrics: dict[str, Any]) -> str:
     return f"{scores} on {count} {kind} {'view' if count == 1 else 'views'}"
 
 
+def _describe_photos(capture: nerf.Capture) -> str:
+    """Accounts for every photo, so that a part of the capture cannot be left out unnoticed."""
+    trained = {frame.path for frame in capture.train}
+    held_out = {frame.path for frame in capture.test} - trained
+    unused = {frame.path for frame in capture.frames} - trained - held_out
+    others = {"held out": len(held_out), "not used": len(unused), "skipped": len(capture.skipped)}
+    rest = ", ".join(f"{count} {kind}" for kind, count in others.items() if count)
+    total = len(trained) + sum(others.values())
+    return f"Training on {len(trained)} of {total} photos" + (f" ({rest})" if rest else "")
+
+
 def _train(
     capture: Path, out: Path, viewer: nerf.Viewer | None = None, **arguments: Any
 ) -> nerf.Run:
@@ -39,24 +53,29 @@ def _train(
         return nerf.train(capture, out, **arguments)
 
     def start(field: nerf.RadianceField, loaded: nerf.Capture) -> None:
+        say(_describe_photos(loaded))
         if viewer is not None:
             splits = loaded.train, loaded.test if loaded.held_out else []
             train_cameras, test_cameras = ([rolled(f.camera, f.turns) for f in s] for s in splits)
             viewer.show(field, train_cameras, test_cameras)
 
     with progress_display() as show:
+        displays = [show] if viewer is None else [show, viewer.report]
 
         def report(progress: nerf.Progress) -> None:
-            show(progress)
-            if viewer is not None:
-                viewer.report(progress)
+            for display in list(displays):
+                try:
+                    display(progress)
+                except Exception as error:
+                    displays.remove(display)
+                    warnings.warn(f"training goes on without a display: {error}", stacklevel=1)
 
         run = nerf.train(capture, out, on_start=start, on_progress=report, **arguments)
     metrics = run.metrics
     where = (f"{metrics['ranks']} x " if metrics["ranks"] > 1 else "") + metrics["device_name"]
-    print(f"{metrics['steps']} steps in {metrics['train_seconds']:.1f} s on {where}")
-    print(_describe_scores(metrics))
-    print(f"The checkpoint, metrics.json and test renders are in {out}")
+    say(f"{metrics['steps']} steps in {metrics['train_seconds']:.1f} s on {where}")
+    say(_describe_scores(metrics))
+    say(f"The checkpoint, metrics.json and test renders are in {out}")
     return run
 
 
@@ -101,10 +120,10 @@ def train(
         _train(capture, out, **arguments)
         return
     with nerf.Viewer(host, port) as viewer:
-        print(f"Open {viewer.url} to watch", flush=True)
+        say(f"Open {viewer.url} to watch")
         viewer.finish(_describe_scores(_train(capture, out, viewer, **arguments).metrics))
         with suppress(KeyboardInterrupt):
-            print(f"The viewer stays at {viewer.url} until Ctrl-C", flush=True)
+            say(f"The viewer stays at {viewer.url} until Ctrl-C")
             viewer.serve()
 
 
@@ -125,22 +144,26 @@ def demo(
     if out is None:
         names = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
         out = next(name for name in names if overwrite or not name.exists())
-    if not overwrite:
-        refuse_existing_run(out, "pass --overwrite or another --out")
-        if (out / "capture").exists():
-            raise nerf.RaygridError(f"{out / 'capture'}: already exists; pass --overwrite")
-    capture = nerf.make_demo_capture(out / "capture")
-    budget: dict[str, Any] = {"seconds": seconds, "steps": steps}
-    run = _train(capture, out, device=chosen, overwrite=overwrite, distributed=False, **budget)
+    # A run that is there is refused before its capture is touched.
+    with claim_run(out, overwrite, nerf.Ranks(chosen)):
+        pass
+    with claim_file(out / "demo.png", overwrite) as sheet:
+        capture = nerf.make_demo_capture(out / "capture", overwrite=overwrite)
+        budget: dict[str, Any] = {"seconds": seconds, "steps": steps}
+        run = _train(capture, out, device=chosen, overwrite=overwrite, distributed=False, **budget)
+        sheet.write("demo.png", encode_png(_contact_sheet(run)))
+    say(f"Look at {out / 'demo.png'}: held-out photos, the field's renders, and their depth")
+
+
+@torch.no_grad()
+def _contact_sheet(run: nerf.Run) -> torch.Tensor:
     columns = []
     for frame in run.capture.test:
         view = run.field.render(frame.camera, out_device="cpu")
         depth = shade_depth(view.depth, view.opacity)[..., None].expand(-1, -1, 3)
-        columns.append(
-            torch.cat([over_background(read_photo(frame), (1, 1, 1)), view.colour, depth])
-        )
-    save_picture(out / "demo.png", torch.cat(columns, 1))
-    print(f"Look at {out / 'demo.png'}: held-out photos, the field's renders, and their depth")
+        photo = over_background(read_photo(frame), (1, 1, 1))
+        columns.append(torch.cat([photo, view.colour, depth]))
+    return torch.cat(columns, 1)
 
 
 def evaluate(
@@ -150,11 +173,18 @@ def evaluate(
     out: Annotated[Path | None, typer.Option(help="Write the renders to this folder.")] = None,
     device: options.Device = "auto",
     as_json: options.AsJson = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Score a run on its capture's test views."""
     colour = options.parse_colour(background)
     metrics = nerf.evaluate(
-        run, capture, background=colour, device=device, pictures=out, distributed=True
+        run,
+        capture,
+        background=colour,
+        device=device,
+        pictures=out,
+        overwrite=overwrite,
+        distributed=True,
     )
     if launched_rank() == 0:
         print(json.dumps(metrics, indent=2) if as_json else _describe_scores(metrics))

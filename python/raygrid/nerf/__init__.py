@@ -9,6 +9,7 @@ from raygrid.nerf.data.photos import Frame, Mask, PhotoSet
 from raygrid.nerf.export.mesh_files import save_mesh
 from raygrid.nerf.export.mesh_reader import load_mesh
 from raygrid.nerf.geometry.surface import extract_mesh
+from raygrid.nerf.geometry.upright import UprightFrame, upright_frame
 from raygrid.nerf.model import _fakes  # noqa: F401
 from raygrid.nerf.model.field import RadianceField, Render
 from raygrid.nerf.model.mesh import Mesh
@@ -17,7 +18,8 @@ from raygrid.nerf.render.output import render_views
 from raygrid.nerf.render.staging import Stage
 from raygrid.nerf.runs.checkpoint import load_checkpoint
 from raygrid.nerf.runs.evaluation import evaluate, load_field
-from raygrid.nerf.runs.training import Progress, Run, train
+from raygrid.nerf.runs.saving import Progress
+from raygrid.nerf.runs.training import Run, train
 from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
 from raygrid.nerf.runtime.ranks import Ranks, join_ranks
 from raygrid.nerf.training.settings import Settings
@@ -42,6 +44,7 @@ __all__ = [
     "Settings",
     "Stage",
     "Trainer",
+    "UprightFrame",
     "Viewer",
     "evaluate",
     "extract_mesh",
@@ -60,4 +63,5 @@ __all__ = [
     "surface_normals",
     "train",
     "up_direction",
+    "upright_frame",
 ]

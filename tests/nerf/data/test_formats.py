@@ -392,5 +392,6 @@ def test_inspect_draws_the_cameras(tmp_path, count, colours):
             np.abs(panel - c).sum(2).min() < 30 for c in (diagram.TRAIN_COLOUR, diagram.TEST_COLOUR)
         ]
         assert sum(drawn) == colours
-    assert "part of the capture" in inspect(tmp_path, "--draw", tmp_path / "images/a.png").stderr
+    onto_photo = "--draw", tmp_path / "images/a.png", "--overwrite"
+    assert "part of the capture" in inspect(tmp_path, *onto_photo).stderr
     assert "must name a .png" in inspect(tmp_path, "--draw", tmp_path / "cameras.pdf").stderr

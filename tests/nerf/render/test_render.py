@@ -27,6 +27,7 @@ from raygrid import nerf
 from raygrid.nerf.cameras.camera_file import format_cameras
 from raygrid.nerf.render.video import video_writer
 from raygrid.nerf.runtime.files import replacing
+from raygrid.nerf.runtime.outputs import claim_file
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +110,7 @@ def test_an_encoder_that_fails_is_quoted(tmp_path, monkeypatch, frames):
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "ffmpeg"))
 
     def write():
-        with video_writer(tmp_path / "a.mp4", 64, 64, 30) as add:
+        with claim_file(tmp_path / "a.mp4", False) as out, video_writer(out, 64, 64, 30) as add:
             for _ in range(frames):
                 add(np.zeros((64, 64), np.uint8))
 

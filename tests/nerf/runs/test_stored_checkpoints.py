@@ -20,7 +20,6 @@ from safetensors.torch import load_file, save_file
 from raygrid import nerf
 from raygrid.nerf.cameras.views import orbit
 from raygrid.nerf.runs.checkpoint import FILE_NAME, load_checkpoint
-from raygrid.nerf.runtime.files import replacing
 
 DATA = Path(__file__).parents[2] / "data"
 RESUMABLE = DATA / "version_1_bounded.safetensors"
@@ -146,7 +145,7 @@ KILLER = """
 import os, random, signal, sys, time
 import torch
 from raygrid import nerf
-from raygrid.nerf.runs import training as run
+from raygrid.nerf.runs import saving as run
 
 capture, out = sys.argv[1:]
 torch.set_num_threads(1)  # A fork has none of its parent's threads.
@@ -182,14 +181,3 @@ def test_a_run_that_is_killed_at_any_moment_leaves_a_whole_checkpoint(small_capt
     assert len(steps) == 16
     nerf.train(small_capture, tmp_path, steps=steps[-1] + 1, resume=True, device="cpu")
     assert {path.name for path in tmp_path.iterdir()} == {FILE_NAME, "metrics.json", "test"}
-
-
-def test_a_write_clears_what_a_killed_one_left_but_not_one_in_progress(tmp_path):
-    target, left = tmp_path / "a[1].bin", tmp_path / ".a[1].bin.1234.partial"
-    left.mkdir()
-    (left / target.name).write_text("half")
-    with replacing(target) as outer:
-        outer.write_text("outer")
-        with replacing(target) as inner:
-            inner.write_text("inner")
-    assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(target, "outer")]

@@ -27,7 +27,7 @@ def test_what_can_run(card, driver, architectures):
 @pytest.mark.parametrize(
     ("card", "driver", "architectures", "advice"),
     [
-        (70, (13, 2), "75", "needs sm_75 .* --device cpu"),
+        (70, (13, 2), "75", "needs sm_75 .* `device='cpu'`"),
         (90, (12, 4), "90", "driver to 580 or later, or .* nvcc of CUDA 12.4"),
         (90, (11, 8), "90", "driver to 580 or later$"),
         (80, (13, 2), "86 90", "built for 86 90; .*CUDAARCHS=80"),

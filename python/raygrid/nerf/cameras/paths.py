@@ -1,7 +1,8 @@
 """Smooth flights through cameras."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import overload
 
 import numpy as np
 import torch
@@ -19,6 +20,28 @@ _FRAME_LIMITS = 30, 1800
 _MOST_STOPS = 400
 
 
+@dataclass(frozen=True)
+class Flight(Sequence[Camera]):
+    """Cameras that are made when they are asked for, so a long flight starts at once."""
+
+    numbers: range
+    make: Callable[[int], Camera]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Camera: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Flight": ...
+
+    def __getitem__(self, index: int | slice) -> "Camera | Flight":
+        if isinstance(index, slice):
+            return Flight(self.numbers[index], self.make)
+        return self.make(self.numbers[index])
+
+
 def path_through(
     cameras: Sequence[Camera], distance: float, count: int | None = None
 ) -> list[Camera]:
@@ -28,9 +51,28 @@ def path_through(
     close to the last stop are passed over, which evens out a shaking hand.
 
     Args:
+        cameras: the capture's cameras.
         distance: how far the scene is from the cameras.
         count: the number of views; by default, in proportion to the path's length.
     """
+    return list(flight_among(cameras, distance, count))
+
+
+def interpolate(keys: Sequence[Camera], distance: float, count: int) -> list[Camera]:
+    """Views at an even pace, on a spline from the first key through each to the last.
+
+    They have the first's size and lens, and zoom to each key's vertical field of view.
+
+    Args:
+        keys: the cameras to pass through.
+        distance: how far the scene is from them.
+        count: the number of views.
+    """
+    return list(flight_through(keys, distance, count))
+
+
+def flight_among(cameras: Sequence[Camera], distance: float, count: int | None) -> Flight:
+    """The views of `path_through`."""
     cameras = spread_over(cameras, _MOST_STOPS)
     places = _places(cameras, distance)
     gaps = np.linalg.norm(places[:, None] - places, axis=-1)
@@ -46,12 +88,11 @@ def path_through(
         count = int(np.clip(_length(gaps, np.array(stops)) / _MOVE_A_FRAME, *_FRAME_LIMITS))
     lens = pinhole(cameras[0])
     keys = [replace(lens, camera_to_world=cameras[index].camera_to_world) for index in stops]
-    return interpolate(keys, distance, count)
+    return flight_through(keys, distance, count)
 
 
-def interpolate(keys: Sequence[Camera], distance: float, count: int) -> list[Camera]:
-    """`count` views at an even pace, on a spline from the first key through each to the last.
-    They have the first's size and lens, and zoom to each key's vertical field of view."""
+def flight_through(keys: Sequence[Camera], distance: float, count: int) -> Flight:
+    """The views of `interpolate`."""
     from scipy.interpolate import CubicSpline  # noqa: PLC0415  Slow to import.
     from scipy.spatial.transform import Rotation  # noqa: PLC0415
 
@@ -61,21 +102,25 @@ def interpolate(keys: Sequence[Camera], distance: float, count: int) -> list[Cam
     moves = np.linalg.norm(np.diff(places, axis=0), axis=1)
     distinct = np.concatenate([[True], moves > 1e-6])
     if distinct.sum() == 1:
-        return [first] * count
+        return Flight(range(count), lambda _: first)
     times = np.concatenate([[0], moves.cumsum()])[distinct]
     turns = Rotation.from_matrix(np.stack([rotation_of(key).numpy() for key in keys])).as_quat()
     # q and -q are one rotation, and the nearer turns the short way.
     turns[1:] *= np.where((turns[1:] * turns[:-1]).sum(1) < 0, -1, 1).cumprod()[:, None]
     values = np.column_stack([places[:, :3], turns, zooms])[distinct]
-    rows = CubicSpline(times, values, bc_type="natural")(np.linspace(0, times[-1], count))
+    spline = CubicSpline(times, values, bc_type="natural")
     handedness = float(torch.linalg.det(first.camera_to_world).sign())
-    axes = Rotation.from_quat(rows[:, 3:7]).as_matrix() * [handedness, 1, 1]
-    positions = first.position.numpy() + rows[:, :3] * distance
-    poses = torch.from_numpy(np.concatenate([axes, positions[..., None]], -1))
-    return [
-        replace(first, camera_to_world=pose, fx=first.fx * zoom, fy=first.fy * zoom)
-        for pose, zoom in zip(poses, np.exp(rows[:, 7]).tolist(), strict=True)
-    ]
+
+    def view(index: int) -> Camera:
+        row = spline(times[-1] * index / max(count - 1, 1))
+        axes = Rotation.from_quat(row[3:7]).as_matrix() * [handedness, 1, 1]
+        pose = torch.from_numpy(
+            np.column_stack([axes, first.position.numpy() + row[:3] * distance])
+        )
+        zoom = float(np.exp(row[7]))
+        return replace(first, camera_to_world=pose, fx=first.fx * zoom, fy=first.fy * zoom)
+
+    return Flight(range(count), view)
 
 
 def _places(cameras: Sequence[Camera], distance: float) -> Floats:

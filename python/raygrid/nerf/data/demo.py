@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
 
 from raygrid.nerf.cameras.views import look_at
+from raygrid.nerf.runtime.outputs import claim_file, claim_files
+from raygrid.nerf.runtime.pictures import encode_png
 from raygrid.rendering.camera import Camera
 
 _FIELD_OF_VIEW = 0.68
@@ -74,23 +76,39 @@ def _photograph(camera: Camera) -> Image.Image:
     return Image.fromarray((straight * 255).round().byte().numpy())
 
 
-def make_demo_capture(folder: str | Path, views: int = 40, size: int = 192) -> Path:
-    """Writes photos with alpha and a transforms.json, and returns the folder."""
-    folder = Path(folder)
-    (folder / "images").mkdir(parents=True, exist_ok=True)
+def make_demo_capture(
+    folder: str | Path, views: int = 40, size: int = 192, *, overwrite: bool = False
+) -> Path:
+    """Writes photos with alpha and a transforms.json, and returns the folder.
+
+    Args:
+        folder: where to write them.
+        views: the number of photos.
+        size: their width and height.
+        overwrite: replaces a capture that is there.
+    """
+    folder, frames = Path(folder), []
+    with (
+        claim_file(folder / "transforms.json", overwrite) as poses,
+        claim_files(folder / "images", r"[0-9]{3,}\.png", overwrite) as photos,
+    ):
+        photos.require_room(views * size**2)
+        for index in range(views):
+            camera, name = _camera(index, size), f"{index:03d}.png"
+            photos.write(name, encode_png(_photograph(camera)))
+            pose = camera.camera_to_world.tolist()
+            frames.append({"file_path": f"images/{name}", "transform_matrix": pose})
+        description = {"camera_angle_x": _FIELD_OF_VIEW, "frames": frames}
+        poses.write("transforms.json", json.dumps(description, indent=1).encode())
+    return folder
+
+
+def _camera(index: int, size: int) -> Camera:
     focal_length = size / 2 / math.tan(_FIELD_OF_VIEW / 2)
     target, up = torch.tensor([[0, 0, 0.15], [0, 0, 1]], dtype=torch.float64)
-    frames = []
-    for index in range(views):
-        around = index * math.pi * (3 - math.sqrt(5))
-        rise = 0.2 + 0.95 * ((0.2 + index * math.sqrt(2)) % 1)
-        level = math.cos(rise)
-        away = up.new_tensor([level * math.cos(around), level * math.sin(around), math.sin(rise)])
-        pose = look_at(target + 3.6 * away, target, up)
-        camera = Camera(pose, size, size, focal_length, focal_length, size / 2, size / 2)
-        name = f"images/{index:03d}.png"
-        _photograph(camera).save(folder / name)
-        frames.append({"file_path": name, "transform_matrix": camera.camera_to_world.tolist()})
-    description = {"camera_angle_x": _FIELD_OF_VIEW, "frames": frames}
-    (folder / "transforms.json").write_text(json.dumps(description, indent=1))
-    return folder
+    around = index * math.pi * (3 - math.sqrt(5))
+    rise = 0.2 + 0.95 * ((0.2 + index * math.sqrt(2)) % 1)
+    level = math.cos(rise)
+    away = up.new_tensor([level * math.cos(around), level * math.sin(around), math.sin(rise)])
+    pose = look_at(target + 3.6 * away, target, up)
+    return Camera(pose, size, size, focal_length, focal_length, size / 2, size / 2)

@@ -1,6 +1,7 @@
 """Writes meshes and point clouds as PLY, OBJ and GLB files."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,21 +11,23 @@ import torch
 from torch import Tensor
 
 from raygrid._core.extras import import_extra
+from raygrid.nerf.geometry.upright import UprightFrame
 from raygrid.nerf.model.mesh import Mesh, axes_about, to_linear
-from raygrid.nerf.runtime.files import as_bytes, claim_file, replacing, writing
+from raygrid.nerf.runtime.outputs import Output, claim_file
+from raygrid.nerf.runtime.pictures import as_bytes
 
 _WRITTEN = ".ply", ".obj", ".glb"
 # Beyond this many of its own sizes from the origin, float32 would visibly move a mesh's vertices.
 _FAR = 64
 
 
-def claim_mesh_file(path: Path, overwrite: bool) -> None:
-    """Raises whatever would keep `save_mesh` from writing there."""
+def claim_mesh_file(path: Path, overwrite: bool) -> AbstractContextManager[Output]:
+    """Claims a file for `write_mesh`, if its format can be written."""
     if path.suffix.lower() not in _WRITTEN:
         raise ValueError(f"{path}: the name must end with {', '.join(_WRITTEN[:-1])} or .glb")
     if path.suffix.lower() != ".ply":
         _trimesh(f"writing {path.suffix[1:].upper()}")
-    claim_file(path, overwrite)
+    return claim_file(path, overwrite)
 
 
 def save_mesh(
@@ -34,30 +37,43 @@ def save_mesh(
     points: bool = False,
     overwrite: bool = False,
     up: Sequence[float] | Tensor | None = None,
+    frame: UprightFrame | None = None,
 ) -> None:
-    """Writes the format that the name ends with. With `points`, the faces are left out.
+    """Writes a mesh or a point cloud.
+
+    With `frame` or `up`, up is along z in PLY, and along y in OBJ and GLB, as Blender expects.
 
     Args:
-        up: stands the mesh on the origin, with this direction along z in PLY, or along y in OBJ
-            and GLB, as Blender expects of each.
+        mesh: what to write.
+        path: a name that ends with .ply, .obj or .glb.
+        points: leaves out the faces.
+        overwrite: replaces a file that is there.
+        up: stands this one mesh on the origin, with this direction upward.
+        frame: writes it in a run's upright frame, where all that run's meshes line up.
     """
-    path = Path(path)
-    claim_mesh_file(path, overwrite)
-    if up is not None:
-        mesh = _stood_up(mesh, up, path.suffix.lower() != ".ply")
-    encode = {".ply": _ply, ".obj": _obj, ".glb": _glb}[path.suffix.lower()]
-    content = encode(mesh, points)
-    with writing(path), replacing(path) as partial:
-        partial.write_bytes(content)
+    if up is not None and frame is not None:
+        raise ValueError("a mesh can be written in one frame only; give `up` or `frame`")
+    frame = frame if up is None else _own_frame(mesh, up)
+    with claim_mesh_file(Path(path), overwrite) as output:
+        write_mesh(output, mesh, points, frame)
 
 
-def _stood_up(mesh: Mesh, up: Sequence[float] | Tensor, along_y: bool) -> Mesh:
-    vertices = mesh.vertices @ axes_about(up, "up")
-    low, high = vertices.aminmax(dim=0)
-    vertices -= low.lerp(high, low.new_tensor([0.5, 0.5, 0]))
-    if along_y:
-        vertices = vertices[:, [0, 2, 1]] * vertices.new_tensor([1, 1, -1])
-    return replace(mesh, vertices=vertices)
+def write_mesh(output: Output, mesh: Mesh, points: bool, frame: UprightFrame | None) -> None:
+    """As `save_mesh`, into a file that was claimed before the work."""
+    suffix = output.subject.suffix.lower()
+    if frame is not None:
+        vertices = frame.from_capture(mesh.vertices)
+        if suffix != ".ply":
+            vertices = vertices[:, [0, 2, 1]] * vertices.new_tensor([1, 1, -1])
+        mesh = replace(mesh, vertices=vertices)
+    encode = {".ply": _ply, ".obj": _obj, ".glb": _glb}[suffix]
+    output.write(output.subject.name, encode(mesh, points))
+
+
+def _own_frame(mesh: Mesh, up: Sequence[float] | Tensor) -> UprightFrame:
+    axes = axes_about(up, "up")
+    low, high = (mesh.vertices @ axes).aminmax(dim=0)
+    return UprightFrame(axes, axes @ low.lerp(high, low.new_tensor([0.5, 0.5, 0])))
 
 
 def _trimesh(purpose: str) -> Any:

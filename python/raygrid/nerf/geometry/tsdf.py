@@ -1,4 +1,6 @@
-"""Finds a field's surface by fusing its depth, as seen from many cameras, into a signed distance.
+"""Fuses a field's depth, as seen from many cameras, into a truncated signed distance field (TSDF).
+
+Curless and Levoy, "A Volumetric Method for Building Complex Models from Range Images", 1996.
 
 A threshold on density would also find the haze and the unseen clutter that a field holds. Depth
 shows only what a camera sees, and views that look through a floater outvote those that saw it.
@@ -18,7 +20,7 @@ from raygrid.nerf.model.field import RadianceField
 from raygrid.nerf.render.depth import surface_distance
 from raygrid.rendering.camera import Camera
 
-# In cells: how far from a surface its distance is believed.
+# In voxels: the distance from a surface at which the TSDF is truncated.
 _TRUNCATION = 3
 # A jump in depth of this many pixels' widths is an edge, where a pixel mixes near and far.
 _EDGE_PIXELS = 12
@@ -30,19 +32,24 @@ _CHUNK = 2**18
 
 
 @dataclass(frozen=True)
-class Lattice:
-    """Points `corner + cell * (i, j, k)`."""
+class VoxelGrid:
+    """Points `corner + voxel_size * (i, j, k)`, in coordinates along the columns of `axes`."""
 
+    axes: Tensor
     corner: Tensor
-    cell: float
+    voxel_size: float
     counts: tuple[int, ...]
 
     @property
-    def reach(self) -> float:
-        return _TRUNCATION * self.cell
+    def truncation(self) -> float:
+        return _TRUNCATION * self.voxel_size
 
     def positions(self, indices: Tensor) -> Tensor:
-        return self.corner.to(indices.device) + self.cell * indices.float()
+        along = self.corner.to(indices.device) + self.voxel_size * indices.float()
+        return along @ self.axes.to(along).T
+
+    def nearest_indices(self, points: Tensor) -> Tensor:
+        return ((points @ self.axes.to(points) - self.corner.to(points)) / self.voxel_size).round()
 
 
 class DepthView:
@@ -50,7 +57,8 @@ class DepthView:
 
     def __init__(self, field: RadianceField, camera: Camera) -> None:
         camera = pinhole(camera)
-        view = field.render(camera, (0, 0, 0))
+        with torch.no_grad():
+            view = field.render(camera, (0, 0, 0))
         self.camera = camera = field.space.to_scene(camera)
         self.origin = camera.position.to(view.depth)
         self._to_camera = camera.camera_to_world[:3, :3].inverse().to(view.depth)
@@ -93,18 +101,16 @@ class DepthView:
         return sampled[0, :, 0].T
 
 
-def signed_volume(
-    views: Sequence[DepthView], lattice: Lattice, closed: bool
-) -> tuple[Tensor, Tensor]:
-    """On the CPU: a value at each of the lattice's points, negative inside, and whether it is
+def fuse_tsdf(views: Sequence[DepthView], grid: VoxelGrid, closed: bool) -> tuple[Tensor, Tensor]:
+    """On the CPU: the TSDF at each of the grid's points, negative inside, and whether it is
     known. If `closed`, all are, and the walls are outside."""
-    indices = _near_surface(views, lattice)
-    values, seen = _fuse(views, lattice.positions(indices), lattice.reach)
+    indices = _near_surface(views, grid)
+    values, seen = _fuse(views, grid.positions(indices), grid.truncation)
     places = indices[seen].cpu().unbind(1)
     closed &= bool((values[seen] < 0).any())  # With nothing seen, all of it would be a guess.
-    volume = _rough_volume(views, lattice) if closed else torch.ones(lattice.counts)
+    volume = _coarse_tsdf(views, grid) if closed else torch.ones(grid.counts)
     volume[places] = values[seen].cpu()
-    known = torch.full(lattice.counts, closed)
+    known = torch.full(grid.counts, closed)
     known[places] = True
     for axis in range(3 * closed):
         volume.movedim(axis, 0)[[0, -1]] = 1
@@ -114,23 +120,23 @@ def signed_volume(
     return volume, known
 
 
-def _rough_volume(views: Sequence[DepthView], lattice: Lattice) -> Tensor:
+def _coarse_tsdf(views: Sequence[DepthView], grid: VoxelGrid) -> Tensor:
     """Enough to tell inside from outside, away from the surfaces that are seen."""
-    axes = [torch.linspace(0, n - 1, math.ceil((n - 1) / _TRUNCATION) + 1) for n in lattice.counts]
-    points = lattice.positions(torch.cartesian_prod(*axes).to(views[0].origin.device))
-    values, seen = _fuse(views, points, lattice.reach)
+    axes = [torch.linspace(0, n - 1, math.ceil((n - 1) / _TRUNCATION) + 1) for n in grid.counts]
+    points = grid.positions(torch.cartesian_prod(*axes).to(views[0].origin.device))
+    values, seen = _fuse(views, points, grid.truncation)
     rough = values.where(seen, 1).view(1, 1, *map(len, axes)).cpu()
-    return interpolate(rough, lattice.counts, mode="trilinear", align_corners=True)[0, 0]
+    return interpolate(rough, grid.counts, mode="trilinear", align_corners=True)[0, 0]
 
 
-def _near_surface(views: Sequence[DepthView], lattice: Lattice) -> Tensor:
-    """[N, 3]: the indices of the lattice's points around what any view sees. The rest, which are
+def _near_surface(views: Sequence[DepthView], grid: VoxelGrid) -> Tensor:
+    """[N, 3]: the indices of the grid's points around what any view sees. The rest, which are
     most, need no distance."""
     device = views[0].origin.device
-    marked = torch.zeros(lattice.counts, dtype=torch.bool, device=device)
-    counts, corner = torch.tensor(lattice.counts, device=device), lattice.corner.to(device)
+    marked = torch.zeros(grid.counts, dtype=torch.bool, device=device)
+    counts = torch.tensor(grid.counts, device=device)
     for view in views:
-        indices = ((view.points() - corner) / lattice.cell).round()
+        indices = grid.nearest_indices(view.points())
         inside = ((indices >= 0) & (indices < counts)).all(1)
         marked[indices[inside].long().unbind(1)] = True
     for axis in [0, 1, 2] * _TRUNCATION:
@@ -140,16 +146,16 @@ def _near_surface(views: Sequence[DepthView], lattice: Lattice) -> Tensor:
     return marked.nonzero()
 
 
-def _fuse(views: Sequence[DepthView], points: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """The mean over views of each point's distance outside the surface, as a share of `reach` and
+def _fuse(views: Sequence[DepthView], points: Tensor, truncation: float) -> tuple[Tensor, Tensor]:
+    """The mean over views of each point's distance outside the surface, as a share of `truncation`,
     from -1 to 1; and whether enough views have the point in their picture."""
     sums, weights, counts = points.new_zeros(3, len(points))
     for first in range(0, len(points), _CHUNK):
         part = slice(first, first + _CHUNK)
         for view in views:
             ahead, on_edge, _ = view.look_at(points[part])
-            ahead = ahead / reach
-            # Belief fades behind a surface, which may be thin.
+            ahead = ahead / truncation
+            # The weight falls off behind a surface, which may be thin.
             weight = (2 + ahead).clamp(_HIDDEN_WEIGHT, 1).nan_to_num(0.0)
             weight = torch.where(on_edge & (ahead < 1), _EDGE_WEIGHT * weight, weight)
             sums[part] += weight * ahead.clamp(-1, 1).nan_to_num(0.0)
@@ -159,14 +165,14 @@ def _fuse(views: Sequence[DepthView], points: Tensor, reach: float) -> tuple[Ten
     return sums / weights.clamp_min(1e-9), counts >= min(math.ceil(len(views) / 8), _ENOUGH_VIEWS)
 
 
-def paint(views: Sequence[DepthView], points: Tensor, normals: Tensor, reach: float) -> Tensor:
+def paint(views: Sequence[DepthView], points: Tensor, normals: Tensor, truncation: float) -> Tensor:
     """[N, 3]: each point's colour, mostly from the views that see it squarely."""
     sums, weights = torch.zeros_like(points), points.new_zeros(len(points), 1)
     for view in views:
         ahead, on_edge, places = view.look_at(points)
         facing = (normalize(view.origin - points, dim=1) * normals).sum(1).clamp_min(0.05)
         # Never zero in view, so that a point that no camera sees well still gets a likely colour.
-        agreement = 1 / (1 + (ahead / reach).abs().clamp_max(30) ** 4)
+        agreement = 1 / (1 + (ahead / truncation).abs().clamp_max(30) ** 4)
         weight = (facing.square() * agreement * (1 - 0.9 * on_edge)).nan_to_num(0.0)[:, None]
         sums += weight * view.colour_at(places)
         weights += weight

@@ -26,7 +26,7 @@ def axes_about(direction: Sequence[float] | Tensor, name: str) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Mesh:
-    """On the CPU, in the capture's coordinates."""
+    """A triangle mesh on the CPU, in the capture's coordinates."""
 
     vertices: Tensor
     """float64 [V, 3]"""
@@ -67,7 +67,12 @@ class Mesh:
         return torch.full((len(self.vertices), 3), _GREY) if self.colours is None else self.colours
 
     def placed(self, centre: Sequence[float] | None = None, size: float | None = None) -> "Mesh":
-        """Moved and scaled so that its box has this centre, and this longest side."""
+        """The mesh, moved and scaled.
+
+        Args:
+            centre: where the centre of its box goes. By default it stays.
+            size: the length of its box's longest side. By default it stays.
+        """
         if size is not None and not 0 < size < math.inf:
             raise ValueError(f"the mesh's size must be positive, not {size}")
         if centre is not None and not (len(centre) == 3 and all(map(math.isfinite, centre))):
@@ -79,13 +84,22 @@ class Mesh:
         return replace(self, vertices=(self.vertices - middle) * zoom + target)
 
     def turned(self, axis: Sequence[float] | Tensor, up: Sequence[float] | Tensor) -> "Mesh":
-        """Turned about the centre of its box, so that what lay along `axis` lies along `up`."""
+        """The mesh, turned about the centre of its box.
+
+        Args:
+            axis: a direction in the mesh as it is.
+            up: the direction that `axis` is turned to.
+        """
         rotation = axes_about(axis, "axis") @ axes_about(up, "up").T
         middle = sum(self.vertices[self.faces.unique()].aminmax(dim=0)) / 2
         return replace(self, vertices=(self.vertices - middle) @ rotation + middle)
 
     def without_small_pieces(self, share: float) -> "Mesh":
-        """Keeps the connected pieces that have at least this share of the largest's faces."""
+        """The mesh without its small connected pieces.
+
+        Args:
+            share: a piece stays if it has at least this share of the largest's faces.
+        """
         from scipy.sparse import coo_matrix, csgraph  # noqa: PLC0415  Slow to import.
 
         starts, ends = self._edges()
@@ -101,16 +115,21 @@ class Mesh:
         )
 
     def smoothed(self, rounds: int = 4) -> "Mesh":
-        """Taubin's filter, which takes out noise and, unlike plain averaging, does not shrink."""
+        """The mesh with less noise, and no smaller: the filter of Taubin, "A Signal Processing
+        Approach to Fair Surface Design", 1995.
+
+        Args:
+            rounds: how many times it is applied.
+        """
         starts, ends = self._edges()
         starts, ends = torch.cat([starts, ends]), torch.cat([ends, starts])
         degrees = starts.bincount(minlength=len(self.vertices)).clamp_min(1)[:, None]
         vertices = self.vertices
         for gain in (0.5, -0.53) * rounds:
-            pull = torch.zeros_like(vertices).index_add_(
+            laplacian = torch.zeros_like(vertices).index_add_(
                 0, starts, vertices[ends] - vertices[starts]
             )
-            vertices = vertices + gain * pull / degrees
+            vertices = vertices + gain * laplacian / degrees
         return replace(self, vertices=vertices)
 
     def _edges(self) -> tuple[Tensor, Tensor]:

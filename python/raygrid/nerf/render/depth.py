@@ -44,7 +44,12 @@ def shade_depth(depth: Tensor, opacity: Tensor, span: tuple[float, float] | None
 
 def surface_normals(view: Render, camera: Camera) -> Tensor:
     """[height, width, 3]: unit normals in the capture's world, from the slope of the depth. They
-    face the camera, and are zero where there is no surface."""
+    face the camera, and are zero where there is no surface.
+
+    Args:
+        view: a render.
+        camera: the camera that it was rendered from.
+    """
     distance = surface_distance(view)
     solid = distance.isfinite()
     directions = camera.rays(distance.device)[1]

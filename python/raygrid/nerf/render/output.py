@@ -1,8 +1,11 @@
 """Renders a list of cameras to pictures or to a video."""
 
+import io
+import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +16,16 @@ from raygrid.nerf.cameras.views import spread_over
 from raygrid.nerf.model.field import WHITE, Renderer
 from raygrid.nerf.render.depth import depth_range, shade_depth, shade_normals, surface_normals
 from raygrid.nerf.render.video import find_ffmpeg, video_writer
-from raygrid.nerf.runtime.files import as_bytes, claim_file, save_picture, writing
+from raygrid.nerf.runtime.devices import explaining_memory, require_memory
+from raygrid.nerf.runtime.outputs import Output, claim_file, claim_files
+from raygrid.nerf.runtime.pictures import as_bytes, encode_png
 from raygrid.nerf.runtime.ranks import Ranks
 from raygrid.rendering.camera import Camera
 
 _OTHER_VIDEOS = (".avi", ".gif", ".m4v", ".mkv", ".mov", ".webm")
+_MEMORY_A_PIXEL = 48
+# Of a video that compresses very well, so that none that would fit is refused.
+_VIDEO_BYTES_A_PIXEL = 0.002
 
 
 def is_video(out: Path) -> bool:
@@ -51,33 +59,45 @@ def render_views(
     Returns the videos, or the folder.
 
     Args:
-        depth: adds pictures or a video of depth, as does `normals`. Pictures come with the numbers.
-        overwrite: whether a video may replace a file. Pictures always replace those of their names.
+        field: a field or a `Stage`.
+        cameras: the views. Each is read when its turn comes.
+        out: a folder, or an .mp4 file.
+        name: what the pictures' names begin with.
+        depth: adds pictures or a video of depth. Pictures come with the numbers.
+        normals: the same for normals.
+        background: the colour behind the scene.
+        fps: a video's frames a second.
+        overwrite: replaces the video, or all earlier pictures of this `name`, at the end.
         ranks: all call this, and each renders a share of the views.
         on_progress: gets the share that is done.
     """
     if not cameras:
         raise ValueError("cameras is empty")
+    if os.sep in name:
+        raise ValueError(f"name must not hold a folder, as {name} does")
     check_fps(fps)
     out, ranks = Path(out), ranks or Ranks(field.device)
     ranks.require_same((str(out), name, len(cameras), depth, normals))
-    span = _common_depth_range(field, cameras) if depth else None
-    layers = _Layers(field, background, depth, normals, span)
-    report = on_progress or (lambda _: None)
-    if is_video(out):
-        return _write_videos(layers, cameras, out, fps, overwrite, ranks, report)
-    with ranks.failing_together():
-        for index in ranks.share(range(len(cameras))):
-            pictures, arrays = layers.render(cameras[index])
-            stem = f"{name}_{index:04d}"
-            for ending, picture in zip(layers.endings, pictures, strict=True):
-                save_picture(out / f"{stem}{ending}.png", picture)
-            if arrays:
-                with writing(out / f"{stem}.npz"):
-                    on_host = {key: array.cpu().numpy() for key, array in arrays.items()}
-                    np.savez(out / f"{stem}.npz", **on_host)  # type: ignore[arg-type]
-            report(min(index + ranks.count, len(cameras)) / len(cameras))
-    return [out]
+    first, report = cameras[0], on_progress or (lambda _: None)
+    use = f"pictures of {first.width} x {first.height} pixels"
+    advice = "try a smaller `width` or `height`"
+    with ExitStack() as claims, explaining_memory(out, use, advice), torch.no_grad():
+        require_memory(_MEMORY_A_PIXEL * first.width * first.height)
+        layers = _Layers(field, background, depth, normals)
+        if to_video := is_video(out):
+            paths = [out.with_stem(out.stem + ending) for ending in layers.endings]
+            ranks.from_rank(0, find_ffmpeg)
+            outputs = [claims.enter_context(claim_file(path, overwrite, ranks)) for path in paths]
+        else:
+            names = re.escape(name) + r"_[0-9]{4,}((_depth|_normals)?\.png|\.npz)"
+            outputs = [claims.enter_context(claim_files(out, names, overwrite, ranks))]
+        if depth:
+            layers = replace(layers, span=_common_depth_range(field, cameras))
+        if to_video:
+            _write_videos(layers, cameras, outputs, fps, ranks, report)
+        else:
+            _write_pictures(layers, cameras, outputs[0], name, ranks, report)
+    return [output.subject for output in outputs]
 
 
 @dataclass(frozen=True)
@@ -86,7 +106,7 @@ class _Layers:
     background: Sequence[float]
     depth: bool
     normals: bool
-    span: tuple[float, float] | None
+    span: tuple[float, float] | None = None
 
     @property
     def endings(self) -> list[str]:
@@ -112,26 +132,55 @@ def _common_depth_range(field: Renderer, cameras: Sequence[Camera]) -> tuple[flo
     return depth_range(torch.cat([v.depth for v in views]), torch.cat([v.opacity for v in views]))
 
 
+def _write_pictures(
+    layers: _Layers,
+    cameras: Sequence[Camera],
+    output: Output,
+    name: str,
+    ranks: Ranks,
+    report: Callable[[float], None],
+) -> None:
+    def encode(index: int) -> dict[str, bytes]:
+        pictures, arrays = layers.render(cameras[index])
+        endings = (f"{ending}.png" for ending in layers.endings)
+        files = dict(zip(endings, map(encode_png, pictures), strict=True))
+        if arrays:
+            content, on_host = io.BytesIO(), {key: a.cpu().numpy() for key, a in arrays.items()}
+            np.savez(content, **on_host)  # type: ignore[arg-type]
+            files[".npz"] = content.getvalue()
+        return {f"{name}_{index:04d}{ending}": content for ending, content in files.items()}
+
+    # How well the pictures compress is known only once there is one.
+    with ranks.failing_together():
+        first = encode(0) if ranks.is_first else {}
+        if sizes := list(map(len, first.values())):
+            output.require_room(sum(sizes) * len(cameras), max(sizes))
+    with ranks.failing_together():
+        for index in ranks.share(range(len(cameras))):
+            for file_name, content in (encode(index) if index else first).items():
+                output.write(file_name, content)
+            report(min(index + ranks.count, len(cameras)) / len(cameras))
+
+
 def _write_videos(
     layers: _Layers,
     cameras: Sequence[Camera],
-    out: Path,
+    outputs: Sequence[Output],
     fps: float,
-    overwrite: bool,
     ranks: Ranks,
     report: Callable[[float], None],
-) -> list[Path]:
+) -> None:
     """Ranks render a view each in turn, and the first encodes them."""
-    paths = [out.with_stem(out.stem + ending) for ending in layers.endings]
     width, height = cameras[0].width, cameras[0].height
     with ExitStack() as files:
         writers = []
         with ranks.failing_together():
             if ranks.is_first:
-                find_ffmpeg()
-                for path in paths:
-                    claim_file(path, overwrite)
-                writers = [files.enter_context(video_writer(p, width, height, fps)) for p in paths]
+                writers = [
+                    files.enter_context(video_writer(o, width, height, fps)) for o in outputs
+                ]
+                size = int(_VIDEO_BYTES_A_PIXEL * width * height * len(cameras))
+                outputs[0].require_room(size * len(outputs), size)
         for first in range(0, len(cameras), ranks.count):
             with ranks.failing_together():
                 own = ranks.share(cameras[first : first + ranks.count])
@@ -144,4 +193,3 @@ def _write_videos(
             report(min(first + ranks.count, len(cameras)) / len(cameras))
         with ranks.failing_together():
             files.close()
-    return paths

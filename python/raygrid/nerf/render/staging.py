@@ -19,6 +19,10 @@ class Stage:
 
     A mesh with colours shows them as they are, and one without is grey and lit from the camera.
     Neither casts shadows on the field.
+
+    Args:
+        field: the scene.
+        meshes: in the capture's coordinates.
     """
 
     def __init__(self, field: RadianceField, meshes: Sequence[Mesh]) -> None:
@@ -42,7 +46,14 @@ class Stage:
         out_device: torch.device | str | None = None,
     ) -> Render:
         """As `RadianceField.render`. Each ray's march ends where it meets a mesh, which then takes
-        the light that is left, so haze and soft edges in front of a mesh blend over it."""
+        the remaining transmittance, so haze and soft edges in front of a mesh blend over it.
+
+        Args:
+            camera: in the capture's world.
+            background: the colour behind the scene.
+            min_transmittance: a ray stops once its transmittance falls below this.
+            out_device: where the result goes; by default, the field's device.
+        """
         band, parts = max(_BAND_PIXELS // camera.width, 1), []
         for first in range(0, camera.height, band):
             rows = replace(camera, height=min(band, camera.height - first), cy=camera.cy - first)
@@ -62,9 +73,9 @@ class Stage:
         facing = (hits.normal * directions).sum(-1, keepdim=True).abs()
         paint = paint * (1 - is_lit * (1 - _AMBIENT) * (1 - facing))
         behind = torch.where(hit[..., None], paint, paint.new_tensor(background))
-        light = 1 - front.opacity
+        transmittance = 1 - front.opacity
         return Render(
-            front.colour + light[..., None] * behind,
+            front.colour + transmittance[..., None] * behind,
             torch.where(hit, 1.0, front.opacity),
-            front.depth + light * far.where(hit, 0),
+            front.depth + transmittance * far.where(hit, 0),
         )

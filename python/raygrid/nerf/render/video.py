@@ -4,17 +4,17 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from raygrid._core.extras import import_extra
 from raygrid.nerf.runtime.errors import RaygridError
-from raygrid.nerf.runtime.files import replacing
+from raygrid.nerf.runtime.outputs import Output
 
 AddFrame = Callable[[NDArray[np.uint8]], None]
 
+MAX_SIDE = 16384
 # Players expect 4:2:0, which needs even sides, and guess the colours unless they are stated.
 _FILTERS = "scale=out_color_matrix=bt709,format=yuv420p"
 _COLOURS = "-colorspace", "bt709", "-color_primaries", "bt709", "-color_trc", "iec61966-2-1"
@@ -25,15 +25,19 @@ def find_ffmpeg() -> str:
 
 
 @contextmanager
-def video_writer(path: Path, width: int, height: int, fps: float) -> Iterator[AddFrame]:
+def video_writer(output: Output, width: int, height: int, fps: float) -> Iterator[AddFrame]:
     """Yields a function that takes each frame, as [height, width, 3] or grey [height, width].
-    The file appears once it is whole. An odd side gains a copy of its last pixels."""
+    An odd side gains a copy of its last pixels."""
+    path = output.subject
+    if max(width, height) > MAX_SIDE:
+        size = f"{width} x {height}"
+        raise ValueError(f"{path}: a video's sides are at most {MAX_SIDE} pixels, not {size}")
     margins = (0, height % 2), (0, width % 2), (0, 0)
     size = f"{width + width % 2}x{height + height % 2}"
     source = "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", size, "-r", str(fps), "-i", "pipe:"
     codec = "-vf", _FILTERS, *_COLOURS, "-c:v", "libx264", "-crf", "17", "-movflags", "+faststart"
     command = [find_ffmpeg(), "-v", "error", "-y", *source, *codec, "-f", "mp4"]
-    with replacing(path) as partial, tempfile.TemporaryFile() as log:
+    with output.file(path.name) as partial, tempfile.TemporaryFile() as log:
         process = subprocess.Popen([*command, f"file:{partial}"], stdin=subprocess.PIPE, stderr=log)
         pipe = process.stdin
         assert pipe is not None

@@ -1,13 +1,8 @@
 """Trains on a capture, and writes the run's folder."""
 
-import json
-import os
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,38 +12,28 @@ import torch
 from raygrid.nerf.data.capture import Capture, load_capture
 from raygrid.nerf.data.photos import PhotoSet, check_photo
 from raygrid.nerf.model.field import RadianceField
-from raygrid.nerf.runs.checkpoint import (
-    FILE_NAME,
-    Checkpoint,
-    RunRecord,
-    load_checkpoint,
-    save_checkpoint,
-)
+from raygrid.nerf.runs.checkpoint import load_checkpoint
 from raygrid.nerf.runs.evaluation import same_pose
+from raygrid.nerf.runs.folder import claim_run
+from raygrid.nerf.runs.saving import Progress, checkpoint_bytes, train_and_save
 from raygrid.nerf.runs.scoring import score_field
 from raygrid.nerf.runtime.devices import describe_device, explaining_memory
 from raygrid.nerf.runtime.errors import CaptureError, RaygridError
-from raygrid.nerf.runtime.files import replacing
 from raygrid.nerf.runtime.ranks import Ranks, join_ranks
 from raygrid.nerf.training.settings import Settings
-from raygrid.nerf.training.trainer import Budget, StepFigures, Trainer
+from raygrid.nerf.training.trainer import Budget, Trainer
 from raygrid.rendering.camera import Camera
 
 DEFAULT_SECONDS = {"cuda": 15.0, "cpu": 120.0}
-_AUTOSAVE_SECONDS = 120.0
-_MEMORY_ADVICE = "try a larger --downscale, or another --device"
-
-
-@dataclass(frozen=True)
-class Progress:
-    figures: StepFigures
-    seconds: float
-    fraction: float
-    """Of the budget."""
+_SMALLER_PHOTOS = "try a larger `downscale`"
+# Roughly what training takes for one sample, and for one row of every level of the hash table.
+_SAMPLE_BYTES, _ROW_BYTES = 512, 512
 
 
 @dataclass(frozen=True)
 class Run:
+    """A finished run. `metrics` is what its metrics.json holds."""
+
     folder: Path
     field: RadianceField
     capture: Capture
@@ -73,97 +58,101 @@ def train(
 ) -> Run:
     """Trains on a capture, and leaves a checkpoint, test renders and metrics.json in `out`.
 
-    `seconds` and `steps` count the whole run, so a resumed run goes on up to them; what is not
-    given is as it was. Ctrl-C saves the checkpoint before `KeyboardInterrupt` is raised.
+    However training ends, the checkpoint is saved first. A signal such as Ctrl-C, SIGTERM or
+    SIGHUP then raises `KeyboardInterrupt`.
 
     Args:
-        on_start: gets the field before the first step. Training then changes it in place, and
-            `on_progress` may render it.
+        capture: a capture's folder, its file of poses, or a video.
+        out: the run's folder.
+        seconds: the budget of the whole run, with earlier sittings.
+        steps: the same in steps. With both, whichever ends first.
+        downscale: divides the photos' sides.
+        test_every: holds out every this-many-th photo, or none with 0. The default is 8.
+        device: by default, the best one present.
+        settings: the seed, the samples a step, the learning rate and so on.
+        resume: goes on with the run in `out`. What is not given is as it was.
+        overwrite: replaces the run in `out`, which stays until the new one is first saved.
+        on_progress: gets each `Progress`.
+        on_start: gets the field and the capture before the first step. Training then changes the
+            field in place, and `on_progress` may render it.
         distributed: under torchrun, or in a process group, all ranks call this and train one field.
     """
-    folder, ranks = Path(out), join_ranks(device, distributed)
-    device = ranks.device
+    path, ranks = Path(out), join_ranks(device, distributed)
     ranks.require_same((str(capture), str(out), seconds, steps, settings, resume, overwrite))
     if resume and overwrite:
-        raise RaygridError("choose one of --resume and --overwrite")
-    if not (resume or overwrite):
-        advice = "pass --resume, --overwrite or another --out"
-        ranks.from_rank(0, lambda: refuse_existing_run(folder, advice))
-    earlier = ranks.from_rank(0, lambda: load_checkpoint(folder, "cpu", True)) if resume else None
-    budget = Budget(DEFAULT_SECONDS[device.type])
-    if earlier is not None:
-        record = earlier.record
-        downscale = record.downscale if downscale is None else downscale
-        test_every = record.test_every if test_every is None else test_every
-        settings, budget = settings or record.settings, record.budget
-    if seconds is not None or steps is not None:
-        budget = Budget(seconds, steps)
-    split = 1 if downscale is None else downscale, 8 if test_every is None else test_every
-    loaded = ranks.from_rank(0, lambda: load_capture(capture, *split))
-    with explaining_memory(loaded.path, _MEMORY_ADVICE):
-        trainer = _start(loaded, ranks, settings, earlier, folder)
-        ranks.from_rank(0, lambda: _check_writable(folder))
-        if budget.spent(trainer.seconds, trainer.steps) >= 1:
-            spent = f"{trainer.steps} steps and {trainer.seconds:.1f} s"
-            advice = "--steps and --seconds count the whole run, so give more to train on"
-            warnings.warn(f"{folder}: the run has already had {spent}; {advice}", stacklevel=2)
-        if on_start is not None:
-            on_start(trainer.field, loaded)
-        _train_and_save(trainer, loaded, budget, folder, on_progress)
-        scores = score_field(trainer.field, loaded.test, pictures=folder / "test", ranks=ranks)
-    metrics = ranks.from_rank(0, lambda: _save_metrics(_describe(trainer, loaded) | scores, folder))
-    return Run(folder, trainer.field, loaded, metrics)
+        advice = "choose one of `resume` and `overwrite`"
+        raise RaygridError(f"{path}: cannot both resume and replace a run; {advice}")
+    budget = None if seconds is None and steps is None else Budget(seconds, steps)
+    with claim_run(path, resume or overwrite, ranks) as folder:
+        earlier = ranks.from_rank(0, lambda: load_checkpoint(path, "cpu", True)) if resume else None
+        if earlier is not None:
+            record = earlier.record
+            downscale = record.downscale if downscale is None else downscale
+            test_every = record.test_every if test_every is None else test_every
+            settings, budget = settings or record.settings, budget or record.budget
+        settings, budget = (
+            settings or Settings(),
+            budget or Budget(DEFAULT_SECONDS[ranks.device.type]),
+        )
+        split = 1 if downscale is None else downscale, 8 if test_every is None else test_every
+        loaded = ranks.from_rank(0, lambda: load_capture(capture, *split))
+        if earlier is not None:
+            _check_same_views(loaded, earlier.train_cameras, path)
+        with explaining_memory(loaded.path, "the photos", _SMALLER_PHOTOS):
+            photos = _load_photos(loaded, ranks)
+        with explaining_memory(loaded.path, *_main_memory_use(settings, photos, ranks)):
+            field = earlier.field if earlier else None
+            trainer = Trainer(photos, ranks.device, settings, field, ranks)
+            if earlier is not None:
+                trainer.restore(earlier.state, earlier.record.seconds)
+            size = checkpoint_bytes(trainer, loaded)
+            ranks.from_rank(0, lambda: folder.require_room(size, loaded.test))
+            if budget.spent(trainer.seconds, trainer.steps) >= 1:
+                spent = f"{trainer.steps} steps and {trainer.seconds:.1f} s"
+                advice = "`steps` and `seconds` count the whole run, so give more to train on"
+                warnings.warn(f"{path}: the run has already had {spent}; {advice}", stacklevel=2)
+            if on_start is not None:
+                on_start(trainer.field, loaded)
+            train_and_save(trainer, loaded, budget, folder, on_progress)
+        with explaining_memory(path, "test views of this size", _SMALLER_PHOTOS):
+            scores = score_field(trainer.field, loaded.test, pictures=folder.pictures, ranks=ranks)
+        metrics = ranks.from_rank(
+            0, lambda: folder.save_metrics(_describe(trainer, loaded) | scores)
+        )
+    return Run(path, trainer.field, loaded, metrics)
 
 
-def _save_metrics(metrics: dict[str, Any], folder: Path) -> dict[str, Any]:
-    with replacing(folder / "metrics.json") as partial:
-        partial.write_text(json.dumps(metrics, indent=2) + "\n")
-    return metrics
-
-
-def refuse_existing_run(folder: Path, advice: str) -> None:
-    if any((folder / name).exists() for name in (FILE_NAME, "metrics.json")):
-        raise RaygridError(f"{folder}: a run is already there; {advice}")
-
-
-def _check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RaygridError(f"{folder}: cannot make this folder: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise RaygridError(f"{folder}: cannot write in this folder")
-
-
-def _touch(device: torch.device) -> None:
-    torch.zeros(1, device=device)
-
-
-def _start(
-    capture: Capture,
-    ranks: Ranks,
-    settings: Settings | None,
-    earlier: Checkpoint | None,
-    folder: Path,
-) -> Trainer:
+def _load_photos(capture: Capture, ranks: Ranks) -> PhotoSet:
     if len(capture.train) < ranks.count:
         counts = f"{ranks.count} ranks need a training photo each, and it has {len(capture.train)}"
         raise CaptureError(f"{capture.path}: {counts}")
-    if earlier is not None:
-        _check_same_views(capture, earlier.train_cameras, folder)
-    with ranks.failing_together(), ThreadPoolExecutor(4) as pool:
-        # While the photos load, CUDA starts, and a damaged test photo is found in good time.
-        chores = [
-            pool.submit(_touch, ranks.device),
-            *(pool.submit(check_photo, frame) for frame in ranks.share(capture.test)),
-        ]
-        photos = PhotoSet(ranks.share(capture.train))
-        for chore in chores:
-            chore.result()
-    trainer = Trainer(photos, ranks.device, settings, earlier.field if earlier else None, ranks)
-    if earlier is not None:
-        trainer.restore(earlier.state, earlier.record.seconds)
-    return trainer
+    pool = ThreadPoolExecutor(4)
+    try:
+        with ranks.failing_together():
+            # While the photos load, CUDA starts, and a damaged test photo is found in good time.
+            started = pool.submit(torch.zeros, 1, device=ranks.device)
+            checks = pool.map(check_photo, ranks.share(capture.test))
+            photos = PhotoSet(ranks.share(capture.train))
+            list(checks)
+            with explaining_memory(capture.path, "the device to start", "try another `device`"):
+                started.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return photos
+
+
+def _main_memory_use(settings: Settings, photos: PhotoSet, ranks: Ranks) -> tuple[str, str]:
+    """What takes most of the memory once the photos are loaded, and how to make it less."""
+    samples, rows = settings.samples_a_step(ranks.device, ranks.count), settings.log2_table_size
+    uses = [(samples * _SAMPLE_BYTES, f"{samples} samples a step", "try a lower `sample_budget`")]
+    if rows is not None:
+        table = f"a hash table of 2^{rows} rows", "try a lower `log2_table_size`"
+        uses.append((2**rows * _ROW_BYTES, *table))
+    elif samples <= Settings().samples_a_step(ranks.device):
+        # The default table grows with the photos.
+        uses.append((photos.pixels.nbytes, "the photos and their hash table", _SMALLER_PHOTOS))
+    _, use, advice = max(uses)
+    return use, f"{advice}, or another `device`"
 
 
 def _check_same_views(capture: Capture, known: Sequence[Camera], folder: Path) -> None:
@@ -172,72 +161,6 @@ def _check_same_views(capture: Capture, known: Sequence[Camera], folder: Path) -
         raise RaygridError(
             f"{folder}: cannot resume, since it was trained on other views than {capture.path} has"
         )
-
-
-def _train_and_save(
-    trainer: Trainer,
-    capture: Capture,
-    budget: Budget,
-    folder: Path,
-    on_progress: Callable[[Progress], None] | None,
-) -> None:
-    ranks = trainer.ranks
-    with _deferred_interrupts() as interrupted:
-        finished = False
-        while not finished:
-            save_at = trainer.seconds + _AUTOSAVE_SECONDS
-            with closing(trainer.run(budget)) as reports:
-                for figures in reports:
-                    if on_progress is not None:
-                        spent = min(budget.spent(trainer.seconds, trainer.steps), 1.0)
-                        on_progress(Progress(figures, trainer.seconds, spent))
-                    if ranks.greatest(interrupted.is_set() or trainer.seconds >= save_at):
-                        finished = bool(ranks.greatest(interrupted.is_set()))
-                        break
-                else:
-                    finished = True
-            ranks.from_rank(0, lambda: _save(trainer, capture, budget, folder))
-    if ranks.greatest(interrupted.is_set()):
-        raise KeyboardInterrupt(f"saved step {trainer.steps} in {folder}; go on with --resume")
-
-
-def _save(trainer: Trainer, capture: Capture, budget: Budget, folder: Path) -> None:
-    record = RunRecord(
-        str(capture.path),
-        capture.downscale,
-        capture.test_every,
-        trainer.settings,
-        budget,
-        trainer.steps,
-        trainer.seconds,
-        str(trainer.device),
-        capture.held_out,
-    )
-    train_cameras, test_cameras = ([f.camera for f in s] for s in (capture.train, capture.test))
-    turns = [frame.turns for frame in capture.train]
-    checkpoint = Checkpoint(
-        trainer.field, train_cameras, test_cameras, record, trainer.state, turns
-    )
-    save_checkpoint(folder / FILE_NAME, checkpoint)
-    # Scores and renders of the checkpoint that was there no longer hold.
-    (folder / "metrics.json").unlink(missing_ok=True)
-    for kind in ("render", "photo", "depth"):
-        for picture in (folder / "test").glob(f"[0-9][0-9][0-9]*_*_{kind}.png"):
-            picture.unlink()
-
-
-@contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
-    """Notes Ctrl-C and SIGTERM rather than letting them cut a step or a save in half."""
-    interrupted = threading.Event()
-    in_charge = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_charge else ()
-    earlier = {number: signal.signal(number, lambda *_: interrupted.set()) for number in numbers}
-    try:
-        yield interrupted
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _describe(trainer: Trainer, capture: Capture) -> dict[str, Any]:

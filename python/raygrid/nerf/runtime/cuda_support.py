@@ -63,7 +63,7 @@ def kernel_obstacle(
     if card < OLDEST_CARD:
         return (
             f"the card is sm_{card}, and raygrid needs sm_{OLDEST_CARD} (Turing) or later; use a "
-            "newer card, or --device cpu"
+            "newer card, or pass `device='cpu'`"
         )
     if toolkit is None:
         return "raygrid was built without nvcc; reinstall it with RAYGRID_CUDA=ON"

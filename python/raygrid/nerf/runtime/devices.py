@@ -1,5 +1,6 @@
 """Choosing a device, and saying clearly when it will not do."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,15 +47,21 @@ def describe_device(device: torch.device) -> str:
 
 
 @contextmanager
-def explaining_memory(subject: object, advice: str) -> Iterator[None]:
-    """Turns each way of running out of memory into one message about `subject`."""
+def explaining_memory(subject: object, use: str, advice: str) -> Iterator[None]:
+    """Turns each way of running out of memory into one message that says what it was for."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         kind = lacking_memory(error)
         if kind is None:
             raise
-        raise RaygridError(f"{subject}: not enough {kind}; {advice}") from error
+        raise RaygridError(f"{subject}: not enough {kind} for {use}; {advice}") from error
+
+
+def require_memory(size: int) -> None:
+    """Linux grants more than the machine has, and then kills the process that uses it."""
+    if size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError(f"{size} bytes are more than this machine has")
 
 
 def lacking_memory(error: BaseException | None) -> str | None:

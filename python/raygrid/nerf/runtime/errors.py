@@ -1,17 +1,22 @@
-"""Failures that the user can mend. Each message names the file and the cause."""
+"""Failures that the user can mend.
+
+A message names the file and the cause. Any advice comes last, after "; ", with its alternatives
+joined by ", or " and its keywords in backticks: "already exists; pass `overwrite=True`". The
+command line turns those keywords into its flags.
+"""
 
 
 class RaygridError(Exception):
-    pass
+    """A fault in a file, a device or memory."""
 
 
 class CaptureError(RaygridError):
-    pass
+    """A capture that cannot be used."""
 
 
 class CheckpointError(RaygridError):
-    pass
+    """A checkpoint that cannot be read or written."""
 
 
 class CaptureWarning(UserWarning):
-    pass
+    """A part of a capture that is left out."""

@@ -1,65 +1,110 @@
-"""Writing files so that a crash leaves the old one or the new one, whole."""
+"""Writing a file so that a crash leaves the old one or the new one, whole."""
 
 import fcntl
-import glob
+import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import torch
-from PIL import Image
-from torch import Tensor
-
 from raygrid.nerf.runtime.errors import RaygridError
+
+_ATTEMPTS = 8
+_held: dict[Path, list[Path]] = {}
+"""This process's scratch folders, each with the parents that were made for it."""
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` once it is complete."""
-    with _scratch_folder(path) as folder:
-        partial = folder / path.name
-        partial.touch()
-        mode = partial.stat().st_mode
-        yield partial
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    # Makes the new name outlast a power cut, where the file system can.
-    with suppress(OSError), _opened(path.parent) as descriptor:
-        os.fsync(descriptor)
+    with scratch_folder(path.parent, path.name, path) as scratch, completing(scratch, path) as new:
+        yield new
+    sync_folder(path.parent)
 
 
 @contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def completing(scratch: Path, path: Path) -> Iterator[Path]:
+    """Yields a file in `scratch`, and moves it to `path` once it is written and on the disk."""
+    partial = scratch / path.name
+    partial.touch()
+    mode = partial.stat().st_mode
+    yield partial
+    if partial.stat().st_mode != mode:  # safetensors makes its files private, whatever the umask.
+        partial.chmod(mode)
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's new names outlast a power cut, where the file system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def scratch_folder(parent: Path, key: str, subject: Path) -> Iterator[Path]:
+    """Yields an empty, hidden folder in `parent`, which only one writer of `key` can hold.
+
+    Its lock dies with the process, and the next writer clears what a killed one left. Parents that
+    were made for it and stay empty are removed with it. `subject` is named if it is taken.
+    """
+    home = parent / f".raygrid-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.partial"
+    made = [folder for folder in (parent, *parent.parents) if not os.path.lexists(folder)]
+    descriptor = _lock(home, subject)
+    _held[home] = made
     try:
-        yield descriptor
+        shutil.rmtree(home / "files", ignore_errors=True)
+        (home / "files").mkdir(exist_ok=True)
+        yield home / "files"
     finally:
-        os.close(descriptor)
+        _remove(home, descriptor)
 
 
-@contextmanager
-def _scratch_folder(path: Path) -> Iterator[Path]:
-    """A hidden folder beside `path`, which also catches a library's own temporary files. It is
-    locked while in use, so one that is not was left by a killed process, and is removed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{path.name[:48]}."
-    for stale in path.parent.glob(f"{glob.escape(prefix)}*.partial"):
-        with suppress(OSError), _opened(stale) as descriptor:
+def remove_scratch_folders() -> None:
+    """For a process that is about to exit without unwinding."""
+    for home in reversed(list(_held)):
+        _remove(home)
+
+
+def _lock(home: Path, subject: Path) -> int:
+    # A writer that is leaving may remove the folder or the lock between any two of these calls.
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(home / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            if attempt == _ATTEMPTS:
+                raise
+            continue
+        try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(stale)
-    folder = Path(tempfile.mkdtemp(".partial", prefix, path.parent))
-    try:
-        with _opened(folder) as descriptor:
-            with suppress(OSError):  # Where nobody can lock it, nobody removes it.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        except BlockingIOError:
+            os.close(descriptor)
+            break
+        except OSError:  # This file system has no locks.
+            return descriptor
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), (home / "lock").stat()):
+                return descriptor
+        os.close(descriptor)
+    raise RaygridError(f"{subject}: another job is writing there; wait for it, or write elsewhere")
+
+
+def _remove(home: Path, descriptor: int | None = None) -> None:
+    shutil.rmtree(home / "files", ignore_errors=True)
+    with suppress(OSError):
+        (home / "lock").unlink()
+    if descriptor is not None:
+        os.close(descriptor)  # NFS keeps an open file in its folder under another name.
+    with suppress(OSError):
+        for folder in (home, *_held.pop(home, ())):
+            folder.rmdir()
 
 
 @contextmanager
@@ -68,27 +113,4 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        place = path if ".partial" in str(error.filename) else error.filename or path
-        raise RaygridError(f"{place}: cannot write there: {error.strerror or error}") from error
-
-
-def claim_file(path: Path, overwrite: bool) -> None:
-    """Raises before the work, rather than after it, if `path` may not or cannot be written."""
-    if path.is_dir():
-        raise RaygridError(f"{path}: cannot write there: it is a folder")
-    if path.exists() and not overwrite:
-        raise RaygridError(f"{path}: already exists; pass --overwrite or another --out")
-    with writing(path), _scratch_folder(path):
-        pass
-
-
-def as_bytes(values: Tensor) -> Tensor:
-    """Values in [0, 1] as uint8, on the CPU."""
-    return values.clamp(0, 1).mul_(255).round_().to("cpu", torch.uint8)
-
-
-def save_picture(path: Path, values: Tensor) -> None:
-    """Writes [height, width] or [height, width, 3], in [0, 1], with 8 bits."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(as_bytes(values).numpy()).save(path, compress_level=1)
+        raise RaygridError(f"{path}: cannot write there: {error.strerror or error}") from error

@@ -116,7 +116,7 @@ class Ranks:
             if other != first:
                 raise RaygridError(
                     f"ranks 0 and {rank} were given different jobs, {first} and {other}; give "
-                    "them the same, or pass distributed=False for each to work alone"
+                    "them the same, or pass `distributed=False` for each to work alone"
                 )
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from raygrid.nerf.cameras.camera_file import format_cameras
 from raygrid.nerf.model.field import Render, Renderer
 from raygrid.nerf.render.depth import shade_depth, shade_normals, surface_distance, surface_normals
-from raygrid.nerf.runs.training import Progress
-from raygrid.nerf.runtime.files import as_bytes
+from raygrid.nerf.runs.saving import Progress
+from raygrid.nerf.runtime.pictures import as_bytes
 from raygrid.nerf.viewer.outlines import CameraOutlines
 from raygrid.nerf.viewer.poses import BrowserPose
 from raygrid.nerf.viewer.refinement import Refinement
