@@ -226,8 +226,8 @@ def with_pose(number):
     ("name", "change", "cause"),
     [
         ("transforms.json", lambda content: content[:-9], "not valid JSON"),
-        ("transforms.json", with_pose(math.nan), "not a finite number"),
-        ("transforms.json", with_pose(0), "singular"),
+        ("transforms.json", with_pose("wide"), "not a finite number"),
+        ("transforms.json", with_pose(1), "singular"),
         ("images/001.png", lambda content: b"text", "not a known image format"),
         ("images/001.png", lambda content: content[:300], "truncated"),
         ("images/008.png", lambda content: content[:300], "truncated"),

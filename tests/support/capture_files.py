@@ -2,7 +2,9 @@
 
 import json
 import math
+import subprocess
 
+import imageio_ffmpeg
 import numpy as np
 import pycolmap
 import torch
@@ -51,7 +53,7 @@ def write_colmap(folder, names=NAMES, binary=True, lenses=None):
         model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(pose))
     for index, point in enumerate(points):
         seen_in = [pycolmap.TrackElement(1, index)] if index < 2 else []
-        model.add_point3D(point, pycolmap.Track(seen_in))
+        model.add_point3D(point, pycolmap.Track(seen_in), np.uint8([index, 20, 30]))
     folder.mkdir(parents=True, exist_ok=True)
     (model.write_binary if binary else model.write_text)(folder)
     return model
@@ -107,3 +109,58 @@ def save_turned(image, path, orientation, **options):
     undone.getexif()[ExifTags.Base.Orientation] = {6: 8, 8: 6}.get(orientation, orientation)
     stored = Image.fromarray(np.asarray(ImageOps.exif_transpose(undone)))
     stored.save(path, exif=tagged(orientation).tobytes(), **options)
+
+
+# Linear sRGB in other primaries, from Report ITU-R BT.2087 and SMPTE EG 432-1.
+TO_BT2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]])
+TO_P3 = np.array([[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]])
+LUMA = {"smpte170m": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020nc": (0.2627, 0.0593)}
+# Each kind's matrix, primaries, transfer curve and range, in ffmpeg's words.
+VIDEO_KINDS = {
+    "HLG": ("bt2020nc", "bt2020", "arib-std-b67", "tv"),
+    "PQ": ("bt2020nc", "bt2020", "smpte2084", "tv"),
+    "BT.2020": ("bt2020nc", "bt2020", "bt2020-10", "tv"),
+    "P3": ("bt709", "smpte432", "bt709", "pc"),
+    "709": ("bt709", "bt709", "bt709", "tv"),
+    "709, full range": ("bt709", "bt709", "bt709", "pc"),
+    "601": ("smpte170m", "smpte170m", "smpte170m", "tv"),
+}
+
+
+def light_of(colour):
+    value = np.array(colour) / 255
+    return np.where(value > 0.04045, ((value + 0.055) / 1.055) ** 2.4, value / 12.92)
+
+
+def signal_of(light, primaries, transfer):
+    """Linear sRGB as a signal from 0 to 1, by the formulas of BT.2100. White is 203 nits."""
+    light = {"bt2020": TO_BT2020, "smpte432": TO_P3}.get(primaries, np.eye(3)) @ light
+    if transfer == "smpte2084":
+        power = (light * 203 / 10000) ** (2610 / 16384)
+        return ((3424 + 77216 * power) / (4096 + 76544 * power)) ** (2523 / 32)
+    if transfer == "arib-std-b67":
+        scene = light * 0.203 * (light @ (0.2627, 0.678, 0.0593) * 0.203) ** (-1 / 6)
+        high = 0.17883277 * np.log(np.maximum(12 * scene, 1) - 0.28466892) + 0.55991073
+        return np.where(scene > 1 / 12, high, np.sqrt(3 * scene))
+    return np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+
+
+def write_tagged_video(path, colours, kind, size=(64, 48), with_tags=True):
+    """A lossless 10-bit video with one plain frame of each sRGB colour."""
+    matrix, primaries, transfer, span = VIDEO_KINDS[kind]
+    (red, blue), content = LUMA[matrix], b""
+    for colour in colours:
+        signal = signal_of(light_of(colour), primaries, transfer)
+        luma = signal @ (red, 1 - red - blue, blue)
+        values = np.array(
+            [luma, (signal[2] - luma) / (2 - 2 * blue), (signal[0] - luma) / (2 - 2 * red)]
+        )
+        codes = values * (876, 896, 896) + (64, 512, 512)
+        codes = values * 1023 + (0, 512, 512) if span == "pc" else codes
+        content += codes.round().astype("<u2").repeat(size[0] * size[1]).tobytes()
+    tags = f"colorspace={matrix}:color_primaries={primaries}:color_trc={transfer}:range={span}"
+    source = "-f", "rawvideo", "-pix_fmt", "yuv444p10le", "-s", "{}x{}".format(*size), "-i", "-"
+    output = "-vf", f"setparams={tags}" if with_tags else "null", "-c:v", "ffv1", path
+    command = imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *source, *output
+    subprocess.run(command, input=content, check=True)
+    return path

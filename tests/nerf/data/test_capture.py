@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from raygrid import nerf
+from raygrid.nerf.cameras.camera_file import read_cameras
 from raygrid.nerf.data.photos import over_background, read_photo
 
 
@@ -40,6 +41,7 @@ def lenses(folder, **options):
         ({"camera_angle_x": math.pi / 2}, [4, 4, 4, 3]),
         ({"camera_angle_y": math.pi / 2}, [3, 3, 4, 3]),
         ({"camera_angle_x": math.pi / 2, "camera_angle_y": math.pi / 2}, [4, 3, 4, 3]),
+        ({"x_fov": 90, "fl_x": 10}, [4, 4, 4, 3]),
         ({"fl_x": 10, "camera_angle_x": 1}, [10, 10, 4, 3]),
         ({"fl_x": 10, "fl_y": 11, "cx": 3.5, "cy": 2.5, "w": 8.0, "h": 6.0}, [10, 11, 3.5, 2.5]),
         ({"fl_x": 40, "fl_y": 44, "cx": 14, "cy": 10, "w": 32, "h": 24}, [10, 11, 3.5, 2.5]),
@@ -84,13 +86,64 @@ def test_spellings_of_a_photos_path(tmp_path, name):
     assert nerf.load_capture(tmp_path).frames[0].path == tmp_path / "sub/a.JPG"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_comments(tmp_path, encoding):
     Image.new("RGB", (8, 6)).save(tmp_path / "é.png")
     frame = f'{{"file_path": ".//é.png", "transform_matrix": {pose()}}}'
     text = f'// a "note\r\n{{"fl_x": /* 5,\r\n */ 10, "a": "\\"/*", "frames": [{frame},\n]}}'
     (tmp_path / "transforms.json").write_bytes(text.encode(encoding))
     assert lenses(tmp_path) == [[10, 10, 4, 3]]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_an_encoding_that_would_be_a_guess_is_refused_with_the_cure(tmp_path, encoding):
+    (tmp_path / "transforms.json").write_bytes('{"frames": [], "by": "é"}'.encode(encoding))
+    with pytest.raises(nerf.CaptureError, match=r"transforms\.json: .*save the file as UTF-8"):
+        nerf.load_capture(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["// {},\n// {}", "/* {},\n{} */", "// {}\n/* {} */"])
+def test_the_last_frames_may_be_commented_out(tmp_path, form):
+    file = write(tmp_path, 3) / "transforms.json"
+    first, *rest = map(json.dumps, json.loads(file.read_text())["frames"])
+    file.write_text(f'{{"fl_x": 10, "frames": [{first},\n{form.format(*rest)}\n]}}')
+    capture = nerf.load_capture(tmp_path)
+    assert stems(capture.frames) == ["00"]
+    assert [skip.name for skip in capture.skipped] == ["01.png", "02.png"]
+
+
+@pytest.mark.parametrize(
+    "lost", [None, [], pose(None), pose("-inf"), pose(math.nan)[:3], np.diag([0, 0, 0, 1]).tolist()]
+)
+def test_forms_of_a_lost_pose(tmp_path, lost):
+    write(tmp_path, [{}, {"transform_matrix": lost, "fl_x": math.nan}, {"transform_matrix": lost}])
+    with pytest.warns(nerf.CaptureWarning, match="skipping 2 .*finite pose") as caught:
+        (frame,) = nerf.load_capture(tmp_path).frames
+    assert (len(caught), frame.path.stem) == (1, "00")
+    with pytest.warns(nerf.CaptureWarning, match="skipping 2 of its frames, such as frame 1"):
+        assert len(read_cameras(tmp_path / "transforms.json", frame.camera)) == 1
+    with pytest.raises(nerf.CaptureError, match="none of its 1 photos has a finite pose"):
+        nerf.load_capture(write(tmp_path, [{"transform_matrix": lost}]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"transform_matrix_start": pose(4), "transform_matrix_end": pose(8)}, pose(4)),
+        ({"transform_matrix_end": pose(8), "rolling_shutter": [0.25, 0, 0.5]}, pose(4)),
+        ({"normal_mts_args": ""}, np.array(pose()) * (-1, 1, -1, 1)),
+    ],
+)
+def test_instant_ngps_other_forms_of_pose(tmp_path, keys, expected):
+    (frame,) = nerf.load_capture(write(tmp_path, [keys])).frames
+    assert np.allclose(frame.camera.camera_to_world, expected)
+
+
+def test_instant_ngps_own_rays_are_refused_unless_turned_off(tmp_path):
+    (write(tmp_path) / "rays_00.dat").touch()
+    with pytest.raises(nerf.CaptureError, match=r"rays_00\.dat\) is not supported"):
+        nerf.load_capture(tmp_path)
+    assert lenses(write(tmp_path, fl_x=10, enable_ray_loading=False)) == [[10, 10, 4, 3]]
 
 
 def test_every_eighth_photo_by_name_is_held_out(tmp_path):
@@ -203,13 +256,11 @@ def test_photos_of_mixed_size_and_kind_are_held_as_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"transform_matrix": pose(math.nan)}, "not a finite number"),
-        ({"transform_matrix": pose(math.inf)}, "not a finite number"),
+        ({"transform_matrix": pose("1,5")}, "not a finite number"),
         ({"transform_matrix": pose(1e300)}, "beyond the limit"),
         ({"transform_matrix": [[1, 0, 0, 0]] * 3}, "singular"),
         ({"transform_matrix": np.transpose(pose()).tolist()}, "transposed"),
         ({"transform_matrix": [0] * 16}, "rows of 4 numbers"),
-        ({"transform_matrix": None}, "rows of 4 numbers"),
         ({"fl_x": -1}, "must be positive"),
         ({"fl_x": "wide"}, '"fl_x" has wide'),
         ({"camera_angle_x": 40}, "radians"),

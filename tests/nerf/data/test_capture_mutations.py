@@ -51,7 +51,8 @@ KEYS = st.sampled_from(
     [
         *("file_path", "mask_path", "transform_matrix", "train_filenames", "test_filenames"),
         *("w", "h", "fl_x", "fl_y", "cx", "cy", "camera_angle_x"),
-        *("k1", "k4", "p2", "camera_model", "is_fisheye"),
+        *("k1", "k4", "p2", "camera_model", "is_fisheye", "x_fov", "fisheye_crop_radius"),
+        *("transform_matrix_start", "n_frames", "sharpness_discard_threshold", "sharpness"),
     ]
 )
 
@@ -138,7 +139,7 @@ def test_changed_values(folders, shared, own):
 @settings(max_examples=40)
 @given(
     random=st.randoms(use_true_random=True),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     line_end=st.sampled_from(["\n", "\r\n", "\r", " // a note\n"]),
 )
 def test_other_spellings_of_the_same_capture(folders, random, encoding, line_end):

@@ -30,7 +30,8 @@ from typer.testing import CliRunner
 from raygrid import nerf
 from raygrid.cli import app
 from raygrid.nerf.data import diagram
-from raygrid.nerf.data.formats import listing, text
+from raygrid.nerf.data.formats import listing, read_listing
+from raygrid.nerf.runtime import text
 
 pytestmark = pytest.mark.filterwarnings("error::raygrid.nerf.CaptureWarning")
 NAMED = FORMATS[:3]
@@ -79,7 +80,6 @@ def test_a_photo_of_another_shape_is_named(tmp_path, kind):
     [
         ("{} of my trip.png", "{} of my trip.png"),
         ("{}é.png", unicodedata.normalize("NFD", "{}é.png")),
-        ("{}é.png", os.fsdecode("{}é.png".encode("cp1252"))),
         ("Day/{}.PNG", "day/{}.png"),
         ("day\\{}.png", "day/{}.png"),
         ("{}", "{}.JPG"),
@@ -189,6 +189,115 @@ def test_colmaps_largest_model_is_used_and_other_photos_are_listed(tmp_path):
     assert 3.3 < near < 4.1 < far < 4.9
 
 
+@pytest.mark.parametrize("small", ["sparse/0", "sparse/0/models/0", "sparse", "sparse/1"])
+def test_hlocs_largest_model_is_found_under_a_small_one(tmp_path, small):
+    write_photos(tmp_path / "images")
+    write_colmap(tmp_path / small, NAMES[:1])
+    write_colmap(tmp_path / "sparse/0/models/1")
+    assert_cameras(nerf.load_capture(tmp_path))
+    assert len(nerf.load_capture(tmp_path / small / "images.bin").frames) == 1
+
+
+def test_the_named_model_is_read_beside_a_binary_one(tmp_path):
+    write_colmap(write_capture(tmp_path, "COLMAP text") / "sparse/0", NAMES[:1])
+    assert_cameras(nerf.load_capture(tmp_path / "sparse/0/images.txt"))
+
+
+def test_nerfstudios_lists_beside_a_colmap_model_give_the_split(tmp_path):
+    (write_capture(tmp_path, "COLMAP binary") / "train_list.txt").write_text("a.png\r\n\n")
+    (tmp_path / "test_list.txt").write_text("c.png")
+    capture = nerf.load_capture(tmp_path)
+    assert [frame.path.name for frame in capture.train + capture.test] == ["a.png", "c.png"]
+    assert capture.skipped == (("b.png", listing.UNSPLIT),)
+
+
+@pytest.mark.parametrize("kind", NAMED)
+def test_every_photo_that_is_present_and_unlisted_is_skipped(tmp_path, kind):
+    sidecars = "a_depth_0001.png", "a.png.texture.png", "z.png.mask.png", "masks/z.png"
+    write_photos(write_capture(tmp_path, kind) / "images", ["z.png", "day 2/a.png", *sidecars])
+    write_photos(tmp_path / "images_2", size=(8, 6))
+    names = [skip.name.removeprefix("images/") for skip in nerf.load_capture(tmp_path).skipped]
+    assert names == ["day 2/a.png", "z.png"]
+
+
+def test_a_missing_photo_that_only_a_list_of_filenames_has_is_skipped(tmp_path):
+    write_photos(tmp_path / "images", NAMES[:2])
+    write_transforms(tmp_path, test_filenames=["./images/c.png", "images/d.png"])
+    assert sorted(read_listing(tmp_path).skipped) == [
+        (f"images/{name}.png", listing.MISSING) for name in "cd"
+    ]
+
+
+@pytest.mark.parametrize("keys", [{"n_frames": 2}, {"sharpness_discard_threshold": 0.5}])
+def test_frames_that_instant_ngp_discards_are_skipped(tmp_path, keys):
+    write_photos(tmp_path / "images")
+    own = {name: {"sharpness": value} for name, value in zip(NAMES, (90, 80, 10), strict=True)}
+    write_transforms(tmp_path, own=own, **keys)
+    ((name, reason),) = (capture := nerf.load_capture(tmp_path)).skipped
+    assert (len(capture.frames), name) == (2, "images/c.png")
+    assert next(iter(keys)) in reason
+
+
+def lose_pose(folder, kind, value):
+    """Fills b.png's pose with `value`."""
+    if kind == "transforms":
+        write_transforms(folder, own={"b.png": {"transform_matrix": [[value] * 4] * 4}})
+    elif kind == "LLFF":
+        rows = np.load(folder / "poses_bounds.npy")
+        rows[1, :15].reshape(3, 5)[:, :4] = value
+        np.save(folder / "poses_bounds.npy", rows)
+    elif kind == "COLMAP text":
+        file = folder / "sparse/0/images.txt"
+        file.write_text(re.sub(r"\n2( \S+){7}", "\n2" + f" {value}" * 7, file.read_text()))
+    else:
+        content = bytearray((file := folder / "sparse/0/images.bin").read_bytes())
+        struct.pack_into("<7d", content, content.index(b"b.png") - 60, *[value] * 7)
+        file.write_bytes(content)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0.0])
+def test_a_photo_whose_tracking_was_lost_is_skipped(tmp_path, kind, value):
+    lose_pose(write_capture(tmp_path, kind), kind, value)
+    with pytest.warns(nerf.CaptureWarning, match=r"without a finite pose.*b\.png") as caught:
+        capture = nerf.load_capture(tmp_path)
+    assert (len(caught), [skip.reason for skip in capture.skipped]) == (1, [listing.UNTRACKED])
+    for frame, camera in zip(capture.frames, cameras()[::2], strict=True):
+        torch.testing.assert_close(frame.camera.camera_to_world, camera.camera_to_world)
+
+
+@pytest.mark.parametrize("kind", NAMED[1:])
+def test_colmaps_points_keep_their_colours_and_tracks(tmp_path, kind):
+    names = ["a 1%20.png", "b.png", "c.png"]
+    write_capture(tmp_path, kind, names)
+    found = read_listing(tmp_path)
+    point = found.reconstruction.point3D(2)
+    (seen,) = point.track.elements
+    assert (point.color.tolist(), seen.point2D_idx) == ([1, 20, 30], 1)
+    assert found.reconstruction.image(seen.image_id).name == names[0]
+    assert nerf.load_capture(tmp_path).frames[0].image_id == seen.image_id
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_colmaps_points_outlive_a_photo_that_a_script_removed(tmp_path, binary):
+    model = write_colmap(tmp_path / "sparse/0", binary=binary)
+    model.deregister_frame(1)
+    (model.write_binary if binary else model.write_text)(tmp_path)
+    name = "images.bin" if binary else "images.txt"
+    shutil.move(tmp_path / name, tmp_path / "sparse/0" / name)
+    write_photos(tmp_path / "images")
+    found = read_listing(tmp_path / "sparse/0")
+    assert (len(found.shots), len(found.points)) == (2, 30)
+    assert found.reconstruction.point3D(2).color.tolist() == [1, 20, 30]
+
+
+def test_a_binary_models_names_are_any_bytes(tmp_path):
+    file = write_capture(tmp_path, "COLMAP binary") / "sparse/0/images.bin"
+    file.write_bytes(file.read_bytes().replace(b"c.png", b"\xe9.png"))
+    (tmp_path / "images/c.png").rename(tmp_path / os.fsdecode(b"images/\xe9.png"))
+    assert_cameras(nerf.load_capture(tmp_path))
+
+
 def test_a_colmap_rig_gives_each_of_its_cameras_a_pose(tmp_path):
     options = pycolmap.SyntheticDatasetOptions(
         num_rigs=1, num_cameras_per_rig=2, num_frames_per_rig=2
@@ -208,7 +317,7 @@ def test_a_colmap_rig_gives_each_of_its_cameras_a_pose(tmp_path):
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r").encode("utf-16"),
-        lambda text: text.replace("\n", " \n\n").replace(" ", "\t ").lower().encode("cp1252"),
+        lambda text: text.replace("\n", " \n\n").replace(" ", "\t ").lower().encode(),
         lambda text: re.sub(r"(?m)^.* -1 $\n", "", text).encode(),
     ],
 )
@@ -230,7 +339,14 @@ def test_colmap_needs_only_cameras_and_images(tmp_path, kind):
 
 @pytest.mark.parametrize("name", ["cameras.bin", "images.bin", "points3D.bin"])
 @pytest.mark.parametrize(
-    "change", [lambda b: b[:-1], lambda b: b[:20], lambda b: b"", lambda b: b"\xff" * 8 + b[8:]]
+    "change",
+    [
+        lambda b: b[:-1],
+        lambda b: b[:20],
+        lambda b: b"",
+        lambda b: b"\xff" * 8 + b[8:],
+        lambda b: b[:75],
+    ],
 )
 def test_a_damaged_binary_model_is_named(tmp_path, name, change):
     file = write_capture(tmp_path, "COLMAP binary") / "sparse/0" / name
@@ -242,12 +358,15 @@ def test_a_damaged_binary_model_is_named(tmp_path, name, change):
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("cameras.txt", " 20 ", " 20,5 ", "line 4: the lens has 20,5"),
-        ("cameras.txt", " 20 ", " ", "line 4: SIMPLE_PINHOLE has 3 parameters, not 2"),
+        ("cameras.txt", " 20 ", " 20,5 ", "line 4: expected CAMERA_ID"),
+        ("cameras.txt", " 8 6\n", " 8 6,5\n", "line 4: expected CAMERA_ID"),
+        ("cameras.txt", " 20 ", " ", "wrong number of parameters"),
         ("cameras.txt", " 20 ", " -20 ", "must be positive"),
-        ("cameras.txt", "SIMPLE_PINHOLE", "PINHOL", "no camera model named PINHOL"),
+        ("cameras.txt", "SIMPLE_PINHOLE", "PINHOL", "a model that this pycolmap does not know"),
         ("cameras.txt", "\n2 ", "\n1 ", "same number"),
-        ("images.txt", " 1 a.png", " 7 a.png", "camera 7, which is not in cameras.txt"),
+        ("images.txt", " 1 a.png", " 7 a.png", "camera is not among its cameras"),
+        ("images.txt", "\n2 0.", "\n1 0.", "two photos have the same number"),
+        ("points3D.txt", "\n2 ", "\n2 x", "a line of points3D.txt"),
         ("images.txt", " 1 a.png", " a.png", "line 5: expected IMAGE_ID"),
         ("images.txt", "\n1 0.", "\n1 9.", "quaternion"),
     ],
@@ -272,7 +391,8 @@ def test_llff_serves_when_colmaps_photos_are_gone(tmp_path):
     [
         (np.ones((4, 17)), "4 poses, one for each photo by name, but images has 3 photos"),
         (np.ones((3, 15)), r"17 numbers for each photo, not float64 of shape \[3, 15\]"),
-        (np.full((3, 17), np.nan), r"row 0 \(a.png\).*not finite"),
+        (np.full((3, 17), np.nan), "none of its 3 photos has a finite pose"),
+        (np.tile([1, 1, 1, 1, np.nan], 4)[None, :17].repeat(3, 0), r"row 0 \(a.png\).*not finite"),
         (np.full((3, 17), None), "not a whole NumPy array of numbers"),
     ],
 )

@@ -46,18 +46,20 @@ def test_a_quarter_turn_is_applied_if_the_stated_size_calls_for_it(tmp_path, kin
     assert all(np.array_equal(read_photo(frame), UPRIGHT) for frame in capture.frames)
 
 
-@pytest.mark.parametrize("orientation", [2, 3, 4])
-def test_a_turn_that_keeps_the_shape_is_applied_with_a_warning(tmp_path, orientation):
-    save_turned(pattern(), write_capture(tmp_path, "transforms") / "images/a.png", orientation)
-    with pytest.warns(nerf.CaptureWarning, match=r"EXIF orientation of .*a\.png") as caught:
-        assert np.array_equal(read_photo(first_frame(tmp_path)), UPRIGHT)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("kind", FORMATS[1:])
-def test_colmaps_poses_are_those_of_the_stored_pixels(tmp_path, kind):
-    pattern().save(write_capture(tmp_path, kind) / "images/a.png", exif=tagged(3))
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("orientation", "form"), [(2, "PNG"), (3, "PNG"), (3, "TIFF"), (6, "TIFF")]
+)
+def test_poses_are_those_of_the_stored_pixels(tmp_path, kind, orientation, form):
+    pattern().save(write_capture(tmp_path, kind) / "images/a.png", form, exif=tagged(orientation))
     assert np.array_equal(read_photo(first_frame(tmp_path)), UPRIGHT)
+
+
+def test_a_quarter_turn_is_not_applied_if_no_size_is_stated(tmp_path):
+    pattern().save(write_capture(tmp_path, "transforms") / "images/a.png", exif=tagged(6))
+    write_transforms(tmp_path, w=None, h=None)
+    frame = first_frame(tmp_path)
+    assert (np.array_equal(read_photo(frame), UPRIGHT), frame.turns) == (True, 1)
 
 
 @pytest.mark.parametrize("turned", [True, False])
@@ -180,10 +182,55 @@ def test_masks_are_found_beside_the_photos(tmp_path, kind, name):
     assert [frame.mask for frame in others] == [None, None]
 
 
-def test_instant_ngps_masks_are_white_where_left_out(tmp_path):
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a.png.mask.png",
+        "a.mask.png",
+        "a_mask.png",
+        ".mask/a.png",
+        "_mask/a.jpg",
+        "dynamic_mask_a.png",
+    ],
+)
+def test_masks_among_the_photos_are_used_and_are_not_photos(tmp_path, kind, name):
+    (path := write_capture(tmp_path, kind) / "images" / name).parent.mkdir(exist_ok=True)
+    Image.fromarray(~LEFT_HALF if "dynamic" in name else LEFT_HALF).save(path, "PNG")
+    capture = nerf.load_capture(tmp_path)
+    assert np.array_equal(read_mask(capture.frames[0]), LEFT_HALF)
+    assert ([frame.mask for frame in capture.frames[1:]], capture.skipped) == ([None, None], ())
+
+
+@pytest.mark.parametrize("zoom", [1, 4])
+def test_only_a_fisheyes_circle_counts(tmp_path, zoom):
+    with_mask(tmp_path, Image.fromarray(LEFT_HALF))
+    keys = {"w": 16 * zoom, "h": 12 * zoom, "fisheye_crop_radius": 5.2 * zoom}
+    write_transforms(tmp_path, own={"a.png": {"mask_path": "masks/a.png"}}, **keys)
+    masked, plain, _ = nerf.load_capture(tmp_path).frames
+    circle = read_mask(plain).numpy()
+    assert circle.sum(1).tolist() == [0, 2, 6, 8, 8, 10, 10, 8, 8, 6, 2, 0]
+    assert np.array_equal(read_mask(masked), circle & LEFT_HALF)
+    assert np.array_equal((nerf.PhotoSet([plain])[0].numpy() != MASKED_PIXEL).any(2), circle)
+
+
+@pytest.mark.parametrize(("key", "level"), [("white_transparent", 255), ("black_transparent", 0)])
+def test_instant_ngps_transparent_colours(tmp_path, key, level):
+    photo = Image.new("RGB", (16, 12), (255, 0, 0))
+    photo.paste((level,) * 3, (7, 0, 16, 12))
+    photo.save(write_capture(tmp_path, "transforms") / "images/a.png")
+    write_transforms(tmp_path, **{key: True})
+    row = read_photo(first_frame(tmp_path, downscale=2))[0]
+    assert row[:, 3].tolist() == [255, 255, 255, 128, 0, 0, 0, 0]
+    assert row[3].tolist() == [255, 0, 0, 128]
+    write_transforms(tmp_path, **{key: False})
+    assert not first_frame(tmp_path).has_alpha
+
+
+def test_instant_ngps_picture_of_alpha(tmp_path):
     images = write_capture(tmp_path, "transforms") / "images"
-    Image.fromarray(~LEFT_HALF).save(images / "dynamic_mask_a.png")
-    assert np.array_equal(read_mask(first_frame(tmp_path)), LEFT_HALF)
+    Image.fromarray(np.uint8(LEFT_HALF) * 188).save(images / "a.png.alpha.png")
+    assert np.array_equal(read_photo(first_frame(tmp_path)), np.dstack([UPRIGHT, LEFT_HALF * 128]))
 
 
 @pytest.mark.parametrize("form", ["upright", "stored", "tagged"])

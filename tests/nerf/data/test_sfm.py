@@ -12,6 +12,7 @@ import numpy as np
 import pycolmap
 import pytest
 import torch
+from capture_files import cameras, write_colmap, write_tagged_video
 from PIL import ExifTags, Image, ImageFilter
 from skimage.transform import estimate_transform
 from torch.nn.functional import grid_sample, interpolate
@@ -21,6 +22,7 @@ from raygrid import Camera, nerf
 from raygrid.cli import app
 from raygrid.nerf.cameras.views import look_at
 from raygrid.nerf.data.formats import listing
+from raygrid.nerf.data.photos import read_photo
 from raygrid.nerf.data.sfm import store, video
 from raygrid.nerf.data.sfm.pairs import choose_pairs
 
@@ -151,6 +153,7 @@ def test_a_changed_photo_is_solved_again_and_no_result_is_lost(copy, monkeypatch
     assert "has changed" in inspect(copy).stderr
     (earlier,) = copy.glob("raygrid-poses/earlier-*/sparse/images.bin")
     assert earlier.read_bytes() == before != (copy / "raygrid-poses/sparse/images.bin").read_bytes()
+    assert [frame.orientation for frame in nerf.load_capture(earlier).frames] == [6] * 6
 
 
 def test_a_read_only_folders_result_goes_to_the_cache(copy, tmp_path, monkeypatch):
@@ -207,6 +210,40 @@ def test_a_video_gives_its_sharp_frames_and_their_poses(tmp_path, monkeypatch, c
     assert_true_poses(capture.frames, [camera for camera, _ in views[1::3]])
     monkeypatch.setattr(store, "solve", refuse_to_solve)
     assert nerf.load_capture(tmp_path / "my: walk.MOV").source == capture.source
+
+
+def test_unconverted_frames_are_taken_again_and_their_poses_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(video, "_FEWEST_PHOTOS", 3)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    colours = [(220, 30 + 20 * index, 30) for index in range(9)]
+    path = write_tagged_video(tmp_path / "walk.mkv", colours, "HLG")
+    kept = tmp_path / "walk.mkv.raygrid-poses"
+    # As an earlier version left it, less a photo that its user removed.
+    names = [f"{index:05d}.jpg" for index in range(3)]
+    write_colmap(kept / "sparse", names)
+    (kept / "images").mkdir()
+    plain = list(imageio_ffmpeg.read_frames(str(path)))[1:]
+    for name, number in ((names[0], 2), (names[2], 7)):
+        Image.frombytes("RGB", (64, 48), plain[number]).save(kept / "images" / name, quality=97)
+    record = {"sources": {"video": store._digest(path)}, "skipped": []}
+    (kept / "record.json").write_text(json.dumps(record))
+    before = {file: file.read_bytes() for file in kept.rglob("*.*")}
+    monkeypatch.setattr(store, "solve", refuse_to_solve)
+    access = os.access
+    for home in (tmp_path / "cache", kept):
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+        monkeypatch.setattr(
+            os, "access", lambda p, m, h=home: p != kept or (h == kept and access(p, m))
+        )
+        with pytest.warns(nerf.CaptureWarning, match="missing"):
+            frames = nerf.load_capture(path).frames
+        for frame, number, camera in zip(frames, (2, 7), cameras()[::2], strict=True):
+            assert frame.path.is_relative_to(home)
+            assert read_photo(frame)[9, 9].tolist() == pytest.approx(colours[number], abs=5)
+            torch.testing.assert_close(frame.camera.camera_to_world, camera.camera_to_world)
+    assert before == {file: file.read_bytes() for file in before}
+    monkeypatch.setattr(store, "extract_photos", refuse_to_solve)
+    assert store.solve_video_once(path).photos == frames[0].path.parent
 
 
 def test_bad_videos_are_named(tmp_path):

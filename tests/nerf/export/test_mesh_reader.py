@@ -79,6 +79,13 @@ def test_an_obj_has_its_texture_or_its_vertices_colours_or_its_materials(
     assert colours is None if expected is None else np.allclose(colours, expected)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_materials_whose_names_have_accents(tmp_path, encoding):
+    (tmp_path / "a.obj").write_text(f"mtllib a.mtl\nusemtl é\n{VERTICES}{MAPPED}", encoding)
+    (tmp_path / "a.mtl").write_text("newmtl é\nKd 1 0 0\nnewmtl è\nKd 0 1 0\n", encoding)
+    assert np.allclose(corner_colours(tmp_path / "a.obj"), [1, 0, 0])
+
+
 def test_a_lost_texture_is_named(tmp_path):
     (tmp_path / "a.obj").write_text(MATERIAL + VERTICES + MAPPED)
     (tmp_path / "a.mtl").write_text("newmtl paint\nmap_Kd lost.png\n")
@@ -93,6 +100,7 @@ def test_a_lost_texture_is_named(tmp_path):
         lambda text: text.replace("\n", "\r").encode("utf-16"),
         lambda text: text.replace(" ", "\t").encode(),
         lambda text: text.replace("\n", "\r\n  ", 1).encode(),
+        lambda text: f"  {text}# © café\n".encode("cp1252"),
     ],
 )
 def test_an_obj_as_editors_save_it(tmp_path, save):

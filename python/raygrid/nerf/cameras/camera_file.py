@@ -1,12 +1,13 @@
 """Cameras to render from, as JSON."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raygrid.nerf.cameras.transforms_keys import read_camera
-from raygrid.nerf.runtime.errors import CaptureError
+from raygrid.nerf.cameras.transforms_keys import FOCAL_KEYS, has_lost_pose, read_camera
+from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning
 from raygrid.nerf.runtime.text import as_number, read_json
 from raygrid.rendering.camera import Camera
 
@@ -20,32 +21,47 @@ _SYNONYMS = {
     "fy": "fl_y",
     "fisheye": "is_fisheye",
 }
-_FOCAL_KEYS = "fl_x", "fl_y", "camera_angle_x", "camera_angle_y"
 
 
 def read_cameras(path: str | Path, like: Camera) -> list[Camera]:
     """The frames of a transforms file, or of what `raygrid inspect --json` prints, in order.
 
-    No photos are needed. A frame without a size has `like`'s, and one without a focal length has
-    its vertical field of view.
+    No photos are needed. Frames whose tracking was lost are skipped, with one warning.
+
+    Args:
+        path: the file.
+        like: gives its size to a frame that has none, and its vertical field of view to one that
+            has no focal length.
     """
     document = read_json(Path(path))
     entries = document.get("frames") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise CaptureError(f'{path}: expected an object with a list of one or more "frames"')
-    shared, cameras = _in_transforms_terms(document), []
+    shared, cameras, lost = _in_transforms_terms(document), [], []
     for index, entry in enumerate(entries):
         try:
             if not isinstance(entry, dict):
                 raise ValueError("it is not an object")
-            cameras.append(_read_one(_in_transforms_terms(entry), shared, like))
+            if has_lost_pose(own := _in_transforms_terms(entry)):
+                lost.append(index)
+            else:
+                cameras.append(_read_one(own, shared, like))
         except ValueError as error:
             raise CaptureError(f"{path}: frame {index}: {error}") from None
+    if not cameras:
+        raise CaptureError(f"{path}: frame 0: like every other, its pose is singular or not finite")
+    if lost:
+        what = f"{len(lost)} of its frames, such as frame {lost[0]}, which have no finite pose"
+        warnings.warn(f"{path}: skipping {what}", CaptureWarning, stacklevel=2)
     return cameras
 
 
 def format_cameras(cameras: Sequence[Camera]) -> str:
-    """A transforms file of pinhole cameras."""
+    """A transforms file of pinhole cameras.
+
+    Args:
+        cameras: its frames.
+    """
     frames = [
         {key: getattr(camera, name) for name, key in _SYNONYMS.items() if name != "fisheye"}
         | {"transform_matrix": camera.camera_to_world.tolist(), "cx": camera.cx, "cy": camera.cy}
@@ -57,7 +73,8 @@ def format_cameras(cameras: Sequence[Camera]) -> str:
 def _in_transforms_terms(values: dict[str, Any]) -> dict[str, Any]:
     lens = values.get("distortion")
     flat = values | (lens if isinstance(lens, dict) else {})
-    return {_SYNONYMS.get(key, key): value for key, value in flat.items() if value is not None}
+    renamed = ((_SYNONYMS.get(key, key), value) for key, value in flat.items())
+    return {key: value for key, value in renamed if value is not None or key == "transform_matrix"}
 
 
 def _read_one(own: dict[str, Any], shared: dict[str, Any], like: Camera) -> Camera:
@@ -68,6 +85,6 @@ def _read_one(own: dict[str, Any], shared: dict[str, Any], like: Camera) -> Came
     if not all(side is None or 1 <= side <= _MAX_SIDE for side in sides):
         raise ValueError(f"the width and height must be from 1 to {_MAX_SIDE}")
     size = like.framed(*sides)
-    if not any(key in values for key in _FOCAL_KEYS):
+    if not any(key in values for key in FOCAL_KEYS):
         own = own | {"fl_y": like.fy * size.height / like.height}
     return read_camera(own, shared, size.width, size.height)

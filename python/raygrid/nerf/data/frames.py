@@ -1,13 +1,12 @@
 """Matches a listing to its photos' headers: their real sizes, their orientation and their masks."""
 
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from raygrid.nerf.data.formats.listing import MAX_COORDINATE, REPEATED, Listing, Shot, Skipped
 from raygrid.nerf.data.photos import Frame, Mask
 from raygrid.nerf.data.pictures import Header, read_header
-from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning
+from raygrid.nerf.runtime.errors import CaptureError
 
 Size = tuple[float, float]
 
@@ -15,7 +14,11 @@ _QUARTER_TURNS = {3: 2, 4: 2, 5: 1, 6: 1, 7: 3, 8: 3}
 
 
 def make_frames(listing: Listing) -> tuple[dict[str, list[Frame]], list[Skipped]]:
-    """Each split's frames, sorted by path, and all that was skipped."""
+    """Each split's frames, sorted by path, and all that was skipped.
+
+    Args:
+        listing: what the capture lists.
+    """
     headers = {shot.photo: read_header(shot.photo) for shot in listing.shots}
     upright = _are_upright(listing, headers)
     splits: dict[str, dict[Path, Frame]] = {}
@@ -51,16 +54,7 @@ def _are_upright(listing: Listing, headers: dict[Path, Header]) -> bool:
     verdicts = [_turn_by_shape(headers[shot.photo], shot.stated_size) for shot in tagged]
     if len(evidence := set(verdicts) - {None}) == 1:
         return True in evidence
-    if listing.upright is None and None in verdicts:
-        example = tagged[verdicts.index(None)].photo.name
-        warnings.warn(
-            f"{listing.source}: does not say whether its poses follow the EXIF orientation of "
-            f"{verdicts.count(None)} photos, such as {example}. They are turned upright; if the "
-            "poses are for the pixels as stored, as COLMAP's are, remove the tags",
-            CaptureWarning,
-            stacklevel=4,
-        )
-    return listing.upright is not False
+    return listing.upright
 
 
 def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
@@ -75,11 +69,32 @@ def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
         raise ValueError(f"the pose has a number beyond the limit of {MAX_COORDINATE:g}")
     mask = shot.mask and fit_mask(shot.mask, header, orientation)
     turns = _QUARTER_TURNS.get(header.orientation, 0) if orientation == 1 else 0
-    return Frame(shot.photo, camera, header.has_alpha, orientation, mask, shot.depth_range, turns)
+    radius = shot.crop_radius and shot.crop_radius / (shot.stated_size or size)[0]
+    matte = shot.cutout and shot.cutout.matte
+    if matte and not _same_shape(read_header(matte).stored_size, header.stored_size):
+        raise ValueError(f"its alpha, {matte.name}, is not the shape of the photo")
+    return Frame(
+        shot.photo,
+        camera,
+        header.has_alpha or shot.cutout is not None,
+        orientation,
+        mask,
+        shot.depth_range,
+        turns,
+        cutout=shot.cutout,
+        crop_radius=radius,
+        image_id=shot.image_id,
+    )
 
 
 def fit_mask(mask: Mask, photo: Header, orientation: int) -> Mask:
-    """The mask, turned to lie on a photo that is itself turned by `orientation`."""
+    """The mask, turned to lie on a photo that is itself turned by `orientation`.
+
+    Args:
+        mask: the mask as it was found.
+        photo: the photo's header.
+        orientation: the EXIF orientation that is applied to the photo.
+    """
     header, size = read_header(mask.path), photo.size(orientation)
     own = header.orientation if orientation == photo.orientation else 1
     for turn in (own, orientation):

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from raygrid.nerf.data.pictures import decode, open_photo, turned
+from raygrid.nerf.data.colour import LINEAR_LEVELS
+from raygrid.nerf.data.pictures import decode, decode_labels, turned
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.rendering.camera import Camera
 
@@ -31,6 +32,16 @@ class Mask:
 
 
 @dataclass(frozen=True)
+class Cutout:
+    """What gives a photo alpha, beyond any of its own."""
+
+    clear_levels: tuple[int, ...] = ()
+    """A pixel is transparent if all its stored channels have one of these values."""
+    matte: Path | None = None
+    """A picture whose red channel is the alpha, on sRGB's curve."""
+
+
+@dataclass(frozen=True)
 class Frame:
     """A photo and its camera. The photo is read at the camera's size."""
 
@@ -44,45 +55,93 @@ class Frame:
     """How near and how far along the camera's axis the scene lies, if the capture says."""
     turns: int = 0
     """The quarter turns clockwise that would stand it upright, if its pose ignores its EXIF tag."""
+    cutout: Cutout | None = None
+    crop_radius: float | None = None
+    """Only a circle about the picture's middle counts. This is its radius over the width."""
+    image_id: int | None = None
+    """The photo's number in the capture's COLMAP model, by which the points' tracks name it."""
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a mask or a fisheye's circle leaves pixels out."""
+        return bool(self.mask or self.crop_radius)
 
 
 def _decode(frame: Frame, channels: int) -> NDArray[np.uint8]:
     image = decode(frame.path, "RGBA"[:channels], frame.orientation)
+    if frame.cutout and channels == 4:
+        image.putalpha(turned(_cut_out(frame.path, frame.cutout), frame.orientation))
     size = frame.camera.width, frame.camera.height
     return np.asarray(image if image.size == size else image.resize(size, Image.Resampling.BOX))
 
 
+def _cut_out(photo: Path, cutout: Cutout) -> Image.Image:
+    stored = decode(photo, "RGBA", srgb=False)
+    alpha = stored.getchannel("A")
+    if cutout.matte:
+        matte = decode(cutout.matte, "RGB", srgb=False).getchannel("R").point(LINEAR_LEVELS)
+        alpha = matte.resize(stored.size, Image.Resampling.BOX)
+    for level in cutout.clear_levels:
+        alpha.paste(0, mask=Image.fromarray((np.asarray(stored)[..., :3] == level).all(2)))
+    return alpha
+
+
 def read_mask(frame: Frame) -> Tensor | None:
-    """bool [height, width]: the pixels that count. One made of several counts if they all do."""
-    if frame.mask is None:
+    """bool [height, width]: the pixels that count. One made of several counts if they all do.
+
+    Args:
+        frame: the photo. The result is None if nothing of it is left out.
+    """
+    if not frame.is_masked:
         return None
-    path = frame.mask.path
-    with open_photo(path) as image:
-        holds_labels = image.mode.startswith("I")
-        stored = Image.fromarray(np.asarray(image) > 0) if holds_labels else None
-    if stored is None:
-        grey, alpha = np.moveaxis(np.asarray(decode(path, "LA")), 2, 0)
-        # Some tools write 1 for white, and JPEG leaves noise about the edges.
-        stored = Image.fromarray((grey > (127 if grey.max() > 127 else 0)) & (alpha > 127))
-    left_out = np.asarray(turned(stored, frame.mask.orientation)) == frame.mask.inverted
-    size = frame.camera.width, frame.camera.height
-    share = Image.fromarray(left_out.astype(np.float32)).resize(size, Image.Resampling.BOX)
-    return torch.from_numpy(np.asarray(share) == 0)
+    width, height = frame.camera.width, frame.camera.height
+    kept = np.ones((height, width), bool)
+    if frame.mask:
+        stored = _white_of(frame.mask.path)
+        left_out = np.asarray(turned(stored, frame.mask.orientation)) == frame.mask.inverted
+        share = Image.fromarray(left_out.astype(np.float32))
+        kept = np.asarray(share.resize((width, height), Image.Resampling.BOX)) == 0
+    if frame.crop_radius:
+        # From the middle to each pixel's far corner.
+        x, y = (abs(np.arange(side) + 0.5 - side / 2) + 0.5 for side in (width, height))
+        kept &= np.hypot(x, y[:, None]) <= frame.crop_radius * width
+    return torch.from_numpy(kept)
+
+
+def _white_of(path: Path) -> Image.Image:
+    if (labels := decode_labels(path)) is not None:
+        return labels
+    grey, alpha = np.moveaxis(np.asarray(decode(path, "LA", srgb=False)), 2, 0)
+    # Some tools write 1 for white, and JPEG leaves noise about the edges.
+    return Image.fromarray((grey > (127 if grey.max() > 127 else 0)) & (alpha > 127))
 
 
 def read_photo(frame: Frame) -> Tensor:
-    """uint8 [height, width, 3], or 4 with straight alpha."""
+    """uint8 sRGB [height, width, 3], or 4 with straight alpha.
+
+    Args:
+        frame: the photo, and the camera whose size it is read at.
+    """
     return torch.from_numpy(_decode(frame, 3 + frame.has_alpha).copy())
 
 
 def check_photo(frame: Frame) -> None:
-    """Raises if the photo cannot be read."""
+    """Raises if a photo or its mask cannot be read.
+
+    Args:
+        frame: the photo.
+    """
     _decode(frame, 3 + frame.has_alpha)
     read_mask(frame)
 
 
 def over_background(photo: Tensor, background: Sequence[float]) -> Tensor:
-    """A photo's bytes as float32 sRGB [height, width, 3] in [0, 1]."""
+    """A photo's bytes as float32 sRGB [height, width, 3] in [0, 1].
+
+    Args:
+        photo: as `read_photo` gives it.
+        background: the colour behind its transparent pixels.
+    """
     values = photo.float() / 255
     if photo.shape[-1] == 3:
         return values
@@ -98,12 +157,16 @@ def _keep_freed_buffers() -> None:
 
 class PhotoSet:
     """Photos of any sizes, one after another in one array of bytes. A pixel that a mask leaves out
-    is `MASKED_PIXEL`."""
+    is `MASKED_PIXEL`.
+
+    Args:
+        frames: the photos to read.
+    """
 
     def __init__(self, frames: Sequence[Frame]) -> None:
         self.frames = list(frames)
         self.cameras = [frame.camera for frame in frames]
-        self.channels = 4 if any(frame.has_alpha or frame.mask for frame in frames) else 3
+        self.channels = 4 if any(frame.has_alpha or frame.is_masked for frame in frames) else 3
         shapes, total = [], 0
         for camera in self.cameras:
             shapes.append((total, camera.width, camera.height))
@@ -119,8 +182,9 @@ class PhotoSet:
             counted = list(pool.map(self._load, range(len(frames))))
         finally:
             pool.shutdown(cancel_futures=True)
-        if frames and frames[0].mask and not any(counted):
-            raise CaptureError(f"{frames[0].mask.path}: this and the other masks hide every pixel")
+        if frames and not any(counted):
+            first = frames[0].mask.path if frames[0].mask else frames[0].path
+            raise CaptureError(f"{first}: this and the other masks hide every pixel")
 
     def _load(self, index: int) -> bool:
         """Returns whether any of the photo counts."""

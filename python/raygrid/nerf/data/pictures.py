@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from raygrid._core.extras import import_extra
+from raygrid.nerf.data.colour import read_colour_space, to_srgb
 from raygrid.nerf.runtime.errors import CaptureError
 
 MAX_PIXELS = 2**28
@@ -52,17 +54,29 @@ _OPENING = threading.Lock()
 
 @dataclass(frozen=True)
 class Header:
+    """What a picture's file says before its pixels."""
+
     stored_size: tuple[int, int]
     has_alpha: bool
     orientation: int
     """EXIF's, from 1, for a picture stored upright, to 8."""
 
     def size(self, orientation: int) -> tuple[int, int]:
+        """The width and height once the stored pixels are turned.
+
+        Args:
+            orientation: the EXIF orientation that turns them.
+        """
         return self.stored_size[::-1] if orientation > 4 else self.stored_size
 
 
 @contextmanager
 def open_photo(path: Path) -> Iterator[ImageFile.ImageFile]:
+    """Opens a picture, and turns any failure to decode it into a `CaptureError`.
+
+    Args:
+        path: its file.
+    """
     try:
         if _is_heif(path):
             import_extra("pillow_heif", "colmap", f"reading {path}").register_heif_opener()
@@ -94,7 +108,11 @@ def _open_any_size(path: Path) -> ImageFile.ImageFile:
 
 
 def read_exif(image: Image.Image) -> Image.Exif:
-    """Empty if damaged: the pixels may still be sound."""
+    """A picture's tags, or none if they are damaged, since its pixels may still be sound.
+
+    Args:
+        image: the open picture.
+    """
     try:
         # A PNG's own method decodes the whole picture in search of tags.
         return Image.Image.getexif(image)
@@ -102,29 +120,70 @@ def read_exif(image: Image.Image) -> Image.Exif:
         return Image.Exif()
 
 
+def _orientation(image: Image.Image) -> int:
+    tag = read_exif(image).get(ExifTags.Base.Orientation)
+    return tag if tag in _TURNS else 1
+
+
 def read_header(path: Path) -> Header:
+    """A picture's size, alpha and orientation, without its pixels.
+
+    Args:
+        path: its file.
+    """
     with open_photo(path) as image:
-        # Pillow turns a TIFF by itself.
-        tag = 1 if image.format == "TIFF" else read_exif(image).get(ExifTags.Base.Orientation)
-        return Header(image.size, image.has_transparency_data, tag if tag in _TURNS else 1)
+        size = image.size
+        if isinstance(image, TiffImageFile):  # Its `size` is already turned.
+            size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        return Header(size, image.has_transparency_data, _orientation(image))
 
 
-def decode(path: Path, mode: str, orientation: int = 1) -> Image.Image:
-    """With 8 bits a channel, and turned as EXIF's `orientation` says."""
+def _load_stored(opened: ImageFile.ImageFile) -> Image.Image:
+    # Pillow turns a TIFF as it loads it, and no other format.
+    applied = _orientation(opened) if isinstance(opened, TiffImageFile) else 1
+    # Each block takes the GIL again, so with Pillow's small ones, threads wait for each other.
+    opened.decodermaxblock = _BLOCK_BYTES
+    opened.load()
+    return turned(opened, {6: 8, 8: 6}.get(applied, applied))
+
+
+def decode(path: Path, mode: str, orientation: int = 1, *, srgb: bool = True) -> Image.Image:
+    """A picture with 8 bits a channel.
+
+    Args:
+        path: its file.
+        mode: Pillow's name for the channels to give.
+        orientation: the EXIF orientation by which to turn the stored pixels.
+        srgb: whether to convert its colours to sRGB, or else keep the stored values.
+    """
     with open_photo(path) as opened:
-        # Each block takes the GIL again, so with Pillow's small ones, threads wait for each other.
-        opened.decodermaxblock = _BLOCK_BYTES
-        opened.load()
-        image: Image.Image = opened
-        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-            # Pillow would clip these to 255 rather than scale them.
-            image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-        elif image.mode in ("I", "F"):
+        space = read_colour_space(opened, read_exif(opened), path) if srgb else None
+        image = _load_stored(opened)
+        if (image.mode, opened.format) == ("I", "PPM"):
+            image = image.convert("I;16")
+        if image.mode in ("I", "F"):
             raise ValueError("32-bit pixels have no stated range; save it with 8 or 16 bits")
-        if image.mode != mode:
-            image = image.convert(mode)
-        return turned(image, orientation)
+        image = to_srgb(image, space)
+        return turned(image if image.mode == mode else image.convert(mode), orientation)
+
+
+def decode_labels(path: Path) -> Image.Image | None:
+    """Where a picture of 16- or 32-bit integers is above zero. None for any other picture.
+
+    Args:
+        path: its file.
+    """
+    with open_photo(path) as opened:
+        if not opened.mode.startswith("I"):
+            return None
+        return Image.fromarray(np.asarray(_load_stored(opened)) > 0)
 
 
 def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """A picture as an EXIF orientation shows it.
+
+    Args:
+        image: the stored pixels.
+        orientation: from 1, for no turn, to 8.
+    """
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image

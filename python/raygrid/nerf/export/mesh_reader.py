@@ -15,11 +15,13 @@ from torch import Tensor
 from raygrid._core.extras import import_extra
 from raygrid.nerf.model.mesh import Mesh, join_meshes, to_linear, to_srgb
 from raygrid.nerf.runtime.errors import RaygridError
-from raygrid.nerf.runtime.text import read_json, read_text
+from raygrid.nerf.runtime.text import decode_text, read_json, read_text
 
 _GLTF = ".glb", ".gltf"
 _SUFFIXES = ".ply", ".obj", *_GLTF, ".off", ".stl"
 _MAX_OBJ_BYTES = 2**32
+# An OBJ's comments and names may be in any encoding. Escapes keep different names apart.
+_NAME_BYTES = "backslashreplace"
 _CAUSES = {
     "PLY is unexpected length!": "it is truncated, or its faces differ in their number of "
     "corners; export it as triangles"
@@ -27,7 +29,11 @@ _CAUSES = {
 
 
 def load_mesh(path: str | Path) -> Mesh:
-    """All of a file's triangles as one mesh. A texture is sampled at the vertices."""
+    """All of a file's triangles as one mesh. A texture is sampled at the vertices.
+
+    Args:
+        path: a PLY, OBJ, glTF, GLB, OFF or STL file.
+    """
     path = Path(path)
     suffix = path.suffix.lower()
     if not path.is_file():
@@ -64,9 +70,12 @@ def _content(path: Path) -> bytes:
         return json.dumps(read_json(path)).encode()
     if path.suffix.lower() != ".obj":
         return path.read_bytes()
-    # trimesh passes over a vertex after a byte-order mark or an indent, and so shifts every face.
-    text = read_text(path, _MAX_OBJ_BYTES).replace("\t", " ")
-    return re.sub(r"\r\n? *|\n +", "\n", text).encode()
+    return _tidied(read_text(path, _MAX_OBJ_BYTES, _NAME_BYTES))
+
+
+def _tidied(text: str) -> bytes:
+    """trimesh passes over a vertex after an indent, and so shifts every face."""
+    return re.sub(r"(?m)^ +", "", re.sub(r"\r\n?", "\n", text).replace("\t", " ")).encode()
 
 
 class _Assets:
@@ -79,10 +88,12 @@ class _Assets:
     def get(self, name: str) -> bytes:
         name = (unquote(name) if self._are_uris else name).replace("\\", "/")
         try:
-            return bytes(self._folder.get(name))
+            content = bytes(self._folder.get(name))
         except (FileNotFoundError, ValueError):
             self.missing.add(name)
             raise ValueError(f"{name} is not in its folder") from None
+        is_material = name.lower().endswith(".mtl")
+        return _tidied(decode_text(content, _NAME_BYTES)) if is_material else content
 
     __getitem__ = get
 

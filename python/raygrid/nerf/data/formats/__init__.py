@@ -3,14 +3,26 @@
 from pathlib import Path
 
 from raygrid.nerf.data.formats import colmap, llff, transforms, unposed
-from raygrid.nerf.data.formats.listing import Listing
+from raygrid.nerf.data.formats.listing import UNTRACKED, Listing
 from raygrid.nerf.data.formats.lookup import Finder
 from raygrid.nerf.data.pictures import SUFFIXES
 from raygrid.nerf.runtime.errors import CaptureError
 
 
 def read_listing(path: Path) -> Listing:
-    """What the folder or file at `path` lists, in whichever format it has."""
+    """What a capture lists, in whichever format it has.
+
+    Args:
+        path: its folder, its file of poses, or a video.
+    """
+    listing = _detect(path)
+    lost = sum(skip.reason == UNTRACKED for skip in listing.skipped)
+    if lost and not listing.shots:
+        raise CaptureError(f"{listing.source}: none of its {lost} photos has a finite pose")
+    return listing
+
+
+def _detect(path: Path) -> Listing:
     if not path.exists():
         raise CaptureError(f"{path}: no such folder or file")
     finder = Finder()

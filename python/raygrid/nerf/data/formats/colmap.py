@@ -1,5 +1,8 @@
 """Reads COLMAP models, binary or text, in the layouts that COLMAP and its users' scripts leave."""
 
+import math
+import os
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,87 +12,137 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raygrid.nerf.data.formats.colmap_files import (
-    Model,
+from raygrid.nerf.cameras.tracking import is_lost
+from raygrid.nerf.data.formats.colmap_lenses import convert_lens
+from raygrid.nerf.data.formats.colmap_model import (
     ModelFiles,
     find_model_files,
+    image_name,
     import_pycolmap,
     read_model,
+    sample_points,
     silenced,
 )
-from raygrid.nerf.data.formats.colmap_lenses import convert_lens
-from raygrid.nerf.data.formats.listing import MISSING, UNLISTED, Listing, Shot, Skipped
-from raygrid.nerf.data.formats.lookup import Finder, fold, list_files
+from raygrid.nerf.data.formats.listing import (
+    MISSING,
+    STORE_NAME,
+    UNLISTED,
+    UNSPLIT,
+    UNTRACKED,
+    Listing,
+    Shot,
+    Skipped,
+    splits_of,
+)
+from raygrid.nerf.data.formats.lookup import Finder, fold, is_photo_subfolder
+from raygrid.nerf.data.formats.sidecars import find_mask, mask_folders, skip_unlisted
 from raygrid.nerf.runtime.errors import CaptureError
+from raygrid.nerf.runtime.text import read_text
 from raygrid.rendering.camera import Camera
 
 _MODEL_FOLDERS = (".", "sparse", "colmap/sparse", "colmap", "colmap_text", "dense/sparse")
 _FILE_NAMES = [f"{n}.{s}" for n in ("cameras", "images", "points3d") for s in ("bin", "txt")]
-_WRAPPERS = ("sparse", "colmap", "distorted")
+_WRAPPER = re.compile(rf"\d+|sparse|models|colmap|distorted|{STORE_NAME}|earlier-.*")
 _MIN_POINTS_IN_VIEW = 20
+_MAX_LIST_BYTES = 2**28
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
-    if not path.is_dir() and fold(path.name) not in _FILE_NAMES:
+    """The COLMAP model that `path` names, or the largest under it, if there is any.
+
+    Args:
+        path: a capture's folder or file.
+        finder: finds names in any spelling.
+    """
+    if path.is_dir():
+        candidates = _find_models(path, finder)
+    elif fold(path.name) in _FILE_NAMES:
+        named = find_model_files(path.parent, finder, path.suffix.lower())
+        candidates = [named] if named else []
+    else:
         return None
-    candidates = _find_models(path if path.is_dir() else path.parent, finder)
     if not candidates:
         return None
     # COLMAP leaves a model for each group of photos that it could not join to the rest.
-    models = [(files, read_model(files)) for files in candidates]
-    files, model = max(models, key=lambda pair: len(pair[1].images))
-    folder = _find_photo_folder(files.images.parent, [name for name, _ in model.images], finder)
+    models = ((files, read_model(files)) for files in candidates)
+    files, model = max(models, key=lambda pair: pair[1].num_images())
+    names = [image_name(image) for image in model.images.values()]
+    folder = _find_photo_folder(files.images.parent, names, finder)
     kind = "COLMAP binary" if files.is_binary else "COLMAP text"
-    listing = Listing(kind, files.images, upright=False, points=model.points)
-    add_shots(listing, model, folder, finder)
-    used = {shot.photo for shot in listing.shots}
-    for parent in sorted({photo.parent for photo in used}):
-        unused = (photo for photo in list_files(parent) if photo not in used)
-        listing.skipped.extend(Skipped(photo.name, UNLISTED) for photo in unused)
+    is_ours = any(parent.name == STORE_NAME for parent in list(files.images.parents)[1:3])
+    listing = Listing(kind, files.images, [], [], is_ours, sample_points(model), model)
+    listed = add_shots(listing, folder, finder)
+    skip_unlisted(listing, folder, listed, UNLISTED)
+    _follow_split_lists(listing, folder, finder)
     return listing
 
 
-def add_shots(listing: Listing, model: Model, folder: Path, finder: Finder) -> None:
-    """Lists a model's photos, whose names are relative to `folder`."""
-    masks = mask_folders(folder, finder)
+def add_shots(listing: Listing, folder: Path, finder: Finder) -> set[Path]:
+    """Lists the photos of a listing's reconstruction, and returns all of them that exist.
+
+    Args:
+        listing: gets the shots.
+        folder: the folder to which their names are relative.
+        finder: finds names in any spelling.
+    """
+    masks, listed = mask_folders(folder, finder), set()
     lenses: dict[int, Camera] = {}
-    for name, image in model.images:
+    for number, image in sorted(listing.reconstruction.images.items()):
+        name, pose = image_name(image), image.cam_from_world()
         photo = finder.find_photo(folder, name)
         if photo is None:
             listing.skipped.append(Skipped(name, MISSING))
             continue
+        listed.add(photo)
+        if is_lost(pose.rotation.quat, pose.translation):
+            listing.skipped.append(Skipped(name, UNTRACKED))
+            continue
         place = f"{listing.source}: {name} (camera {image.camera_id})"
         try:
+            to_camera = _world_to_camera(pose)
             if image.camera_id not in lenses:
                 with silenced(import_pycolmap("reading a COLMAP model")):
                     lenses[image.camera_id] = convert_lens(image.camera)
         except ValueError as error:
             raise CaptureError(f"{place}: {error}") from None
         lens = lenses[image.camera_id]
-        with np.errstate(all="ignore"):  # Building the camera reports what is not finite.
-            to_camera = _world_to_camera(image)
-            depths = _depth_range(model.points, to_camera, lens)
-        camera, mask = partial(_camera, to_camera, lens), finder.find_mask(masks, name)
+        with np.errstate(all="ignore"):  # Building the camera reports a pose that is too large.
+            depths = _depth_range(listing.points, to_camera, lens)
+        camera, mask = partial(_camera, to_camera, lens), find_mask(photo, finder, masks, name)
         size = lens.width, lens.height
-        listing.shots.append(Shot(photo, place, camera, size, "train", mask, depths))
+        shot = Shot(photo, place, camera, size, "train", mask, depths, image_id=number)
+        listing.shots.append(shot)
+    return listed
 
 
-def mask_folders(photo_folder: Path, finder: Finder) -> list[Path]:
-    is_subfolder = fold(photo_folder.name).partition("_")[0] in ("images", "input")
-    return finder.versions(photo_folder.parent if is_subfolder else photo_folder, "masks")
+def _follow_split_lists(listing: Listing, folder: Path, finder: Finder) -> None:
+    """nerfstudio's `train_list.txt` and the like, which lie beside the folder of photos."""
+    splits = {}
+    for split in ("train", "val", "test") if is_photo_subfolder(folder) else ():
+        if file := finder.find(folder.parent, f"{split}_list.txt"):
+            names = read_text(file, _MAX_LIST_BYTES).splitlines()
+            splits[split] = {finder.find_photo(folder, name) for name in names if name.strip()}
+    shots, listing.shots[:] = list(listing.shots), []
+    for shot in shots:
+        own = splits_of(shot.photo, splits, "train")
+        listing.shots.extend(replace(shot, split=split) for split in own)
+        if not own:
+            listing.skipped.append(Skipped(os.path.relpath(shot.photo, folder), UNSPLIT))
 
 
 def _find_models(folder: Path, finder: Finder) -> list[ModelFiles]:
-    for name in _MODEL_FOLDERS:
-        parent = finder.find(folder, name)
-        if parent is None or not parent.is_dir():
-            continue
-        if files := find_model_files(parent, finder):
-            return [files]
-        numbered = sorted(path for path in parent.iterdir() if path.name.isdecimal())
-        if found := [files for path in numbered if (files := find_model_files(path, finder))]:
-            return found
-    return []
+    parents = (finder.find(folder, name) for name in _MODEL_FOLDERS)
+    return next(filter(None, (_models_in(parent, finder) for parent in parents if parent)), [])
+
+
+def _models_in(folder: Path, finder: Finder, depth: int = 3) -> list[ModelFiles]:
+    """The folder's own, and those in its numbered subfolders. hloc puts the latter in `models`."""
+    found = [files] if (files := find_model_files(folder, finder)) else []
+    if depth > 0 and os.access(folder, os.R_OK) and folder.is_dir():
+        for path in sorted(folder.iterdir()):
+            if path.name.isdecimal() or fold(path.name) == "models":
+                found += _models_in(path, finder, depth - 1)
+    return found
 
 
 def _find_photo_folder(model_folder: Path, names: list[str], finder: Finder) -> Path:
@@ -103,14 +156,15 @@ def _find_photo_folder(model_folder: Path, names: list[str], finder: Finder) -> 
             if count > most:
                 best, most = folder, count
         # Further up, photos of the same names may be another capture's, or not yet undistorted.
-        is_part = root == model_folder or root.name.isdecimal() or fold(root.name) in _WRAPPERS
+        is_part = root == model_folder or _WRAPPER.fullmatch(fold(root.name))
         if most or not is_part:
             break
     return best
 
 
-def _world_to_camera(image: Any) -> NDArray[np.float64]:
-    pose = image.cam_from_world()
+def _world_to_camera(pose: Any) -> NDArray[np.float64]:
+    if not abs(math.hypot(*pose.rotation.quat) - 1) < 0.01:
+        raise ValueError("its quaternion's length is not 1")
     pose.rotation.normalize()
     return np.asarray(pose.matrix())
 
@@ -124,8 +178,10 @@ def _camera(to_camera: NDArray[np.float64], lens: Camera, width: int, height: in
 
 
 def _depth_range(
-    points: NDArray[np.float64], to_camera: NDArray[np.float64], lens: Camera
+    points: NDArray[np.float64] | None, to_camera: NDArray[np.float64], lens: Camera
 ) -> tuple[float, float] | None:
+    if points is None:
+        return None
     x, y, z = to_camera[:, :3] @ points.T + to_camera[:, 3:]
     in_view = (abs(x) * lens.fx < z * lens.width / 2) & (abs(y) * lens.fy < z * lens.height / 2)
     if in_view.sum() < _MIN_POINTS_IN_VIEW:

@@ -21,7 +21,11 @@ MAX_FIT_PIXELS = 0.5
 
 
 def convert_lens(source: Any) -> Camera:
-    """A `pycolmap.Camera` as a camera at the origin. Raises `ValueError` if none will do."""
+    """A `pycolmap.Camera` as a camera at the origin. Raises `ValueError` if none will do.
+
+    Args:
+        source: the camera, of any of COLMAP's models.
+    """
     model, names = source.model.name, source.params_info.replace(" ", "").split(",")
     values = dict(zip(names, source.params.tolist(), strict=True))
     if "cx" not in values:

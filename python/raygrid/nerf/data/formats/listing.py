@@ -1,22 +1,26 @@
 """What every format's reader gives: the photos that a capture lists, before any is opened."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raygrid.nerf.data.photos import Mask
+from raygrid.nerf.data.photos import Cutout, Mask
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.rendering.camera import Camera
 
 MAX_PHOTOS = 100_000
 MAX_COORDINATE = 1e18  # Its square still fits float32.
+STORE_NAME = "raygrid-poses"
+"""The folder that keeps the poses found for bare photos or a video."""
 
 MISSING = "listed but missing"
 UNLISTED = "not in the model"
+UNNAMED = "not in the transforms file"
+UNSPLIT = "in none of the lists of filenames"
 UNPLACED = "not placed by structure from motion"
 UNREADABLE = "unreadable"
 REPEATED = "listed again with another pose"
@@ -24,12 +28,16 @@ UNTRACKED = "without a finite pose"
 
 
 class Skipped(NamedTuple):
+    """A photo that is listed or present but is not used, and why."""
+
     name: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Shot:
+    """A photo that a capture lists, with what the capture says of it."""
+
     photo: Path
     place: str
     """The file and the entry that list it, for messages."""
@@ -39,20 +47,47 @@ class Shot:
     split: str = "train"
     mask: Mask | None = None
     depth_range: tuple[float, float] | None = None
+    cutout: Cutout | None = None
+    crop_radius: float | None = None
+    """The radius of a fisheye's image circle, in pixels of the stated size."""
+    image_id: int | None = None
+    """Its number in the listing's `reconstruction`."""
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A capture's shots, and the photos that it leaves out."""
+
     format: str
     source: Path
     shots: list[Shot] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
-    upright: bool | None = None
-    """Whether the poses are those of photos turned by their EXIF tags, if the format says."""
+    upright: bool = False
+    """Whether the poses belong to photos turned by their EXIF tags, or to the stored pixels."""
     points: NDArray[np.float64] | None = None
     """[N, 3]: some points of the scene."""
+    reconstruction: Any = None
+    """A COLMAP model's `pycolmap.Reconstruction`, with all its points, colours and tracks."""
+
+
+def splits_of(photo: Path, lists: Mapping[str, Container[Path]], default: str) -> list[str]:
+    """The splits that a photo belongs to. One that a list of training photos omits has none.
+
+    Args:
+        photo: its file.
+        lists: the photos of each split that has a list.
+        default: its split if no list names it, and none is of training photos.
+    """
+    named = [split for split, photos in lists.items() if photo in photos]
+    return named if named or "train" in lists else [default]
 
 
 def check_photo_count(source: Path, count: int) -> None:
+    """Raises if a capture lists too many photos.
+
+    Args:
+        source: the file that lists them.
+        count: how many it lists.
+    """
     if count > MAX_PHOTOS:
         raise CaptureError(f"{source}: {count:,} photos are beyond the limit of {MAX_PHOTOS:,}")

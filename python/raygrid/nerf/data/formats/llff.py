@@ -8,27 +8,39 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raygrid.nerf.data.formats.listing import Listing, Shot, check_photo_count
-from raygrid.nerf.data.formats.lookup import Finder, list_files
+from raygrid.nerf.cameras.tracking import is_lost
+from raygrid.nerf.data.formats.listing import UNTRACKED, Listing, Shot, Skipped, check_photo_count
+from raygrid.nerf.data.formats.lookup import Finder
+from raygrid.nerf.data.formats.sidecars import find_mask, list_photos
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.rendering.camera import Camera
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
+    """The LLFF capture at `path`, if it is one.
+
+    Args:
+        path: a capture's folder or file.
+        finder: finds names in any spelling.
+    """
     file = finder.find(path, "poses_bounds.npy") if path.is_dir() else path
     if file is None or file.suffix.lower() != ".npy":
         return None
     rows = _read_rows(file)
-    listing = Listing("LLFF", file, upright=False)
+    listing = Listing("LLFF", file)
     masks = finder.versions(file.parent, "masks")
     photos = _find_photos(file, len(rows), finder)
     for index, (row, photo) in enumerate(zip(rows, photos, strict=True)):
+        matrix = row[:15].reshape(3, 5)
+        if is_lost(matrix[:, :3], matrix[:, 3]):
+            listing.skipped.append(Skipped(photo.name, UNTRACKED))
+            continue
         place = f"{file}: row {index} ({photo.name})"
         height, width, _, near, far = row[[4, 9, 14, 15, 16]].tolist()
         if not np.isfinite(row[:15]).all() or min(width, height) < 1:
             raise CaptureError(f"{place}: it has a number that is not finite, or a size below 1")
         depths = (near, far) if 0 < near <= far < np.inf else None
-        camera, mask = partial(_camera, row), finder.find_mask(masks, photo.name)
+        camera, mask = partial(_camera, row), find_mask(photo, finder, masks, photo.name)
         listing.shots.append(Shot(photo, place, camera, (width, height), "train", mask, depths))
     return listing
 
@@ -52,7 +64,7 @@ def _find_photos(file: Path, count: int, finder: Finder) -> list[Path]:
     """The largest whole set. Rows have no names, so a set with one photo lost is of no use."""
     counts = []
     for folder in (*finder.versions(file.parent, "images"), file.parent):
-        photos = list_files(folder)
+        photos = list_photos(folder)
         if len(photos) == count:
             return photos
         counts += [f"{folder.name} has {len(photos)} photos"] if photos else []

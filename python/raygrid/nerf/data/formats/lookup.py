@@ -7,24 +7,39 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from raygrid.nerf.data.photos import Mask
 from raygrid.nerf.data.pictures import SUFFIXES
 from raygrid.nerf.runtime.errors import CaptureError
 
 _FOREIGN_ROOT = re.compile(r"[A-Za-z]:/|/")
 _REDUCED = re.compile(r"(.+)_([0-9]{1,2})")
-_RAW_BYTE = re.compile("[\udc80-\udcff]")
 _MAX_NAME_LENGTH = 4096
 
 
 def as_text(name: str) -> str:
-    """An archive from Windows may unpack to names whose accents are not UTF-8."""
-    return _RAW_BYTE.sub(lambda m: bytes([ord(m[0]) & 255]).decode("cp1252", "replace"), name)
+    """A name with escapes for any bytes that are not UTF-8.
+
+    Args:
+        name: a file's name.
+    """
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def fold(name: str) -> str:
-    """Windows and macOS ignore letter case, and macOS splits accents from their letters."""
-    return unicodedata.normalize("NFC", as_text(name)).casefold()
+    """A name's form for comparing. Windows and macOS ignore letter case, and macOS splits accents.
+
+    Args:
+        name: a file's name.
+    """
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def is_photo_subfolder(folder: Path) -> bool:
+    """Whether a folder is a capture's `images` or `input`, or a reduced copy of one.
+
+    Args:
+        folder: the folder.
+    """
+    return fold(folder.name).partition("_")[0] in ("images", "input")
 
 
 def _stem(name: str) -> str:
@@ -61,7 +76,12 @@ class Finder:
         return self._folders[path]
 
     def find(self, folder: Path, name: str) -> Path | None:
-        """The file or folder at `name`, which has forward slashes, in any letter case."""
+        """The file or folder at `name`, which has forward slashes, in any letter case.
+
+        Args:
+            folder: where `name` starts.
+            name: a relative or absolute path.
+        """
         for part in PurePosixPath(name).parts:
             if part in ("/", "//", "..") or part in self._folder(folder).names:
                 folder = folder / part
@@ -74,8 +94,15 @@ class Finder:
         return folder
 
     def find_photo(self, folder: Path, name: str) -> Path | None:
-        """Blender's files leave the suffix out, photos get converted, files from Windows have
-        backslashes, and an absolute path from another machine may end in the right one."""
+        """The picture that a capture means by `name`, if it exists.
+
+        Files from Windows have backslashes, and an absolute path from another machine may end in
+        the right one.
+
+        Args:
+            folder: where `name` starts.
+            name: the path as the capture lists it.
+        """
         if len(name) > _MAX_NAME_LENGTH:
             return None
         if os.path.isfile(folder / name):
@@ -86,11 +113,17 @@ class Finder:
         for spelling in (tidy, *("/".join(parts[start:]) for start in starts)):
             parent, file = os.path.split(spelling)
             within = self.find(folder, parent)
-            if within is not None and (photo := self._find_within(within, file)):
+            if within is not None and (photo := self.find_within(within, file)):
                 return photo
         return None
 
-    def _find_within(self, folder: Path, name: str) -> Path | None:
+    def find_within(self, folder: Path, name: str) -> Path | None:
+        """A picture in any letter case and with any suffix, since photos get converted.
+
+        Args:
+            folder: the folder that holds it.
+            name: its name, from which Blender's files leave the suffix out.
+        """
         listed, key = self._folder(folder), fold(name)
         for matches in (
             [name] if name in listed.names else [],
@@ -104,16 +137,14 @@ class Finder:
         return None
 
     def versions(self, folder: Path, name: str) -> list[Path]:
-        """The subfolder `name`, then its reduced copies `name_2`, `name_4` and so on."""
+        """The subfolder `name`, then its reduced copies `name_2`, `name_4` and so on.
+
+        Args:
+            folder: the folder that holds them.
+            name: the original's name.
+        """
         ordered = sorted(self._folder(folder).by_original.get(fold(name), ()))
         return [folder / entry for _, entry in ordered if os.path.isdir(folder / entry)]
-
-    def find_mask(self, mask_folders: Iterable[Path], name: str) -> Mask | None:
-        """COLMAP's mask of `a.jpg` is `a.jpg.png`, and other tools' is `a.png`."""
-        for folder in mask_folders:
-            if path := self.find_photo(folder, f"{name}.png") or self.find_photo(folder, name):
-                return Mask(path)
-        return None
 
 
 def _only(folder: Path, name: str, matches: list[str]) -> Path:
@@ -124,7 +155,13 @@ def _only(folder: Path, name: str, matches: list[str]) -> Path:
 
 
 def list_files(folder: Path, suffixes: Iterable[str] = SUFFIXES, deep: bool = False) -> list[Path]:
-    """In order of path, without hidden files such as the `._` twins that macOS leaves."""
+    """In order of path, without hidden files such as the `._` twins that macOS leaves.
+
+    Args:
+        folder: where to look.
+        suffixes: the endings to take, in lower case.
+        deep: whether to look in its subfolders too.
+    """
     endings, found = tuple(suffixes), []
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if deep and not name.startswith(".")]

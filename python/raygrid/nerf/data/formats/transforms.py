@@ -1,35 +1,62 @@
 """Reads transforms.json files, as Blender scripts, instant-ngp and nerfstudio write them."""
 
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from statistics import fmean
 from typing import Any
 
-from raygrid.nerf.cameras.transforms_keys import frame_values, read_camera, stated_size
-from raygrid.nerf.data.formats.listing import MISSING, Listing, Shot, Skipped, check_photo_count
+from raygrid.nerf.cameras.transforms_keys import (
+    frame_values,
+    has_lost_pose,
+    is_set,
+    number,
+    read_camera,
+    stated_size,
+)
+from raygrid.nerf.data.formats.listing import (
+    MISSING,
+    UNNAMED,
+    UNSPLIT,
+    UNTRACKED,
+    Listing,
+    Shot,
+    Skipped,
+    check_photo_count,
+    splits_of,
+)
 from raygrid.nerf.data.formats.lookup import Finder, fold, list_files
-from raygrid.nerf.data.photos import Mask
+from raygrid.nerf.data.formats.sidecars import find_mask, skip_unlisted
+from raygrid.nerf.data.photos import Cutout, Mask
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.text import read_json
 
 _SPLITS = "train", "val", "test"
+_CLEAR_LEVELS = {"white_transparent": 255, "black_transparent": 0}
+_DEPTH_KEYS = "depth_path", "depth_file_path"
+_SHARPNESS_REACH = 3
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
-    files = _find_files(path, finder)
-    return read_files(files, finder) if files else None
+    """The transforms files at `path`, if there are any.
 
-
-def read_files(files: dict[str, Path], finder: Finder) -> Listing:
-    """`files` has the file of the split "train", and perhaps those of "val" and "test"."""
+    Args:
+        path: a capture's folder or file.
+        finder: finds names in any spelling.
+    """
+    if not (files := _find_files(path, finder)):
+        return None
     documents = {split: read_json(file) for split, file in files.items()}
     listing = Listing(_dialect(documents["train"], len(files) > 1), files["train"])
+    listed: set[Path] = set()
     for split, file in files.items():
         document = documents[split]
         entries = document.get("frames") if isinstance(document, dict) else None
         if not isinstance(entries, list):
             raise CaptureError(f'{file}: expected an object with a list of "frames"')
         check_photo_count(file, len(listing.shots) + len(entries))
-        _add_frames(listing, file, document, split, finder)
+        listed |= _add_frames(listing, file, document, split, finder)
+    skip_unlisted(listing, listing.source.parent, listed, UNNAMED)
     return listing
 
 
@@ -60,43 +87,99 @@ def _dialect(document: Any, has_splits: bool) -> str:
 
 def _add_frames(
     listing: Listing, file: Path, document: dict[str, Any], split: str, finder: Finder
-) -> None:
-    named_splits = _named_splits(file, document, finder)
-    for index, entry in enumerate(document["frames"]):
+) -> set[Path]:
+    """Returns the pictures that the file names, whether they are used or not."""
+    entries, folder, listed = document["frames"], file.parent, set()
+    for index, entry in enumerate(entries):
         name = entry.get("file_path") if isinstance(entry, dict) else None
         if not isinstance(name, str) or not name.strip():
             raise CaptureError(f'{file}: frame {index} has no "file_path"')
-        photo = _find_picture(file.parent, name, finder)
-        if photo is None:
-            listing.skipped.append(Skipped(name, MISSING))
+    try:
+        discarded = _discarded(document)
+    except ValueError as error:
+        raise CaptureError(f"{file}: {error}") from None
+    lists = _split_lists(listing, file, document, finder)
+    for index, entry in enumerate(entries):
+        name, values = entry["file_path"], frame_values(entry, document)
+        photo = _find_picture(folder, name, finder)
+        others = [entry[k] for k in ("mask_path", *_DEPTH_KEYS) if isinstance(entry.get(k), str)]
+        listed |= {photo, *(_find_picture(folder, other, finder) for other in others)}
+        splits = splits_of(photo, lists, split) if photo else []
+        if photo is None or not splits:
+            listing.skipped.append(Skipped(name, UNSPLIT if photo else MISSING))
             continue
-        own_splits = [key for key, photos in named_splits.items() if photo in photos]
-        if not own_splits and "train" in named_splits:
-            listing.skipped.append(Skipped(name, "in none of the lists of filenames"))
+        if reason := UNTRACKED if has_lost_pose(values) else discarded.get(index):
+            listing.skipped.append(Skipped(name, reason))
             continue
-        place, values = f"{file}: frame {index} ({name})", frame_values(entry, document)
+        place = f"{file}: frame {index} ({name})"
         try:
-            size, mask = stated_size(values), _find_mask(file.parent, entry, photo, finder)
+            _refuse_own_rays(values, photo, finder)
+            size, mask = stated_size(values), _find_mask(folder, entry, photo, finder)
+            cutout, radius = _cutout(values, photo, finder), number(values, "fisheye_crop_radius")
+            if radius < 0:
+                raise ValueError('"fisheye_crop_radius" must be positive')
         except ValueError as error:
             raise CaptureError(f"{place}: {error}") from None
         camera = partial(read_camera, entry, document)
         listing.shots.extend(
-            Shot(photo, place, camera, size, own, mask) for own in own_splits or [split]
+            Shot(photo, place, camera, size, own, mask, None, cutout, radius or None)
+            for own in splits
         )
+    return {path for path in listed if path}
 
 
-def _named_splits(file: Path, document: dict[str, Any], finder: Finder) -> dict[str, set[Path]]:
-    """nerfstudio's `train_filenames` and the like."""
-    splits = {}
+def _discarded(document: dict[str, Any]) -> dict[int, str]:
+    """The frames that instant-ngp's keys leave out, and why. It takes them in order of path."""
+    entries = document["frames"]
+    order = sorted(range(len(entries)), key=lambda index: entries[index]["file_path"])
+    count = max(int(number(document, "n_frames", len(order))), 0)
+    reasons = dict.fromkeys(order[count:], 'beyond "n_frames"')
+    if threshold := number(document, "sharpness_discard_threshold"):
+        rated = [index for index in order[:count] if entries[index].get("sharpness") is not None]
+        sharpness = [number(entries[index], "sharpness") for index in rated]
+        for place, index in enumerate(rated):
+            around = sharpness[max(place - _SHARPNESS_REACH, 0) : place + _SHARPNESS_REACH + 1]
+            if sharpness[place] < threshold * fmean(around):
+                reasons[index] = 'below "sharpness_discard_threshold"'
+    return reasons
+
+
+def _split_lists(
+    listing: Listing, file: Path, document: dict[str, Any], finder: Finder
+) -> dict[str, set[Path]]:
+    """nerfstudio's `train_filenames` and the like. Missing photos that only they name are noted."""
+    splits, absent = {}, {}
     for split in _SPLITS:
         if not (names := document.get(f"{split}_filenames")):
             continue
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise CaptureError(f'{file}: "{split}_filenames" must be a list of paths')
         check_photo_count(file, len(names))
-        photos = (_find_picture(file.parent, name, finder) for name in names)
-        splits[split] = {photo for photo in photos if photo}
+        photos = {name: _find_picture(file.parent, name, finder) for name in names}
+        splits[split] = {photo for photo in photos.values() if photo}
+        absent |= {PurePosixPath(name): name for name, photo in photos.items() if not photo}
+    for entry in document["frames"] if absent else ():
+        absent.pop(PurePosixPath(entry["file_path"]), None)
+    listing.skipped.extend(Skipped(name, MISSING) for name in absent.values())
     return splits
+
+
+def _refuse_own_rays(values: Mapping[str, Any], photo: Path, finder: Finder) -> None:
+    """instant-ngp takes a photo's rays from this file, whatever its lens and pose say."""
+    is_off = values.get("enable_ray_loading") is not None and not is_set(
+        values, "enable_ray_loading"
+    )
+    if not is_off and (rays := finder.find(photo.parent, f"rays_{photo.stem}.dat")):
+        cure = 'to use the frame\'s lens and pose instead, set "enable_ray_loading" to false'
+        raise ValueError(f"a ray for each pixel ({rays.name}) is not supported; {cure}")
+
+
+def _cutout(values: Mapping[str, Any], photo: Path, finder: Finder) -> Cutout | None:
+    """instant-ngp's ways to give a photo alpha."""
+    levels = tuple(level for key, level in _CLEAR_LEVELS.items() if is_set(values, key))
+    names = f"{photo.name}.alpha{photo.suffix}", f"{photo.stem}.alpha{photo.suffix}"
+    matte = next(filter(None, (finder.find_within(photo.parent, name) for name in names)), None)
+    return Cutout(levels, matte) if levels or matte else None
 
 
 def _find_picture(folder: Path, name: str, finder: Finder) -> Path | None:
@@ -110,8 +193,7 @@ def _find_picture(folder: Path, name: str, finder: Finder) -> Path | None:
 
 def _find_mask(folder: Path, entry: dict[str, Any], photo: Path, finder: Finder) -> Mask | None:
     if not (name := entry.get("mask_path")):
-        moving = finder.find(photo.parent, f"dynamic_mask_{photo.stem}.png")  # instant-ngp's
-        return Mask(moving, inverted=True) if moving else None
+        return find_mask(photo, finder)
     path = _find_picture(folder, name, finder) if isinstance(name, str) else None
     if path is None:
         raise ValueError(f'its "mask_path", {str(name)[:200]}, is missing')

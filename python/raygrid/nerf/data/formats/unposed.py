@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raygrid.nerf.data.formats.colmap import add_shots, mask_folders
-from raygrid.nerf.data.formats.colmap_files import ModelFiles, read_model
+from raygrid.nerf.data.formats.colmap import add_shots
+from raygrid.nerf.data.formats.colmap_model import ModelFiles, read_model, sample_points
 from raygrid.nerf.data.formats.listing import Listing
 from raygrid.nerf.data.formats.lookup import Finder, list_files
+from raygrid.nerf.data.formats.sidecars import find_mask, list_photos, mask_folders
 from raygrid.nerf.runtime.errors import CaptureError
 
 if TYPE_CHECKING:
@@ -17,6 +18,12 @@ _VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mts", ".mp
 
 
 def read(path: Path, finder: Finder) -> Listing | None:
+    """The bare photos or the video at `path`, if there are any.
+
+    Args:
+        path: a capture's folder or file.
+        finder: finds names in any spelling.
+    """
     from raygrid.nerf.data.sfm import store  # noqa: PLC0415  Slow to import.
 
     if not path.is_dir():
@@ -25,11 +32,11 @@ def read(path: Path, finder: Finder) -> Listing | None:
     subfolders = *finder.versions(path, "images"), *finder.versions(path, "input")
     found = []
     for folder in (*subfolders, path):
-        photos = list_files(folder, deep=folder != path)
+        photos = list_photos(folder, deep=folder != path)
         if len(photos) >= _MIN_PHOTOS:
             names = [photo.relative_to(folder).as_posix() for photo in photos]
             folders = mask_folders(folder, finder)
-            masks = {name: finder.find_mask(folders, name) for name in names}
+            masks = {name: find_mask(folder / name, finder, folders, name) for name in names}
             return _list("photos", store.solve_photos_once(path, folder, masks))
         found += photos
     videos = list_files(path, _VIDEO_SUFFIXES)
@@ -45,6 +52,6 @@ def _list(kind: str, solution: "Solution") -> Listing:
     names = "cameras", "images", "points3D"
     files = ModelFiles(*(solution.model / f"{name}.bin" for name in names))
     model = read_model(files)
-    listing = Listing(kind, files.images, [], solution.skipped, upright=True, points=model.points)
-    add_shots(listing, model, solution.photos, Finder())
+    listing = Listing(kind, files.images, [], solution.skipped, True, sample_points(model), model)
+    add_shots(listing, solution.photos, Finder())
     return listing

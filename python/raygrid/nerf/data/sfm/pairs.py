@@ -1,4 +1,8 @@
-"""Chooses which photos to match, so that the work grows with their count and not its square."""
+"""Chooses which photos to match, so that the work grows with their count and not its square.
+
+Photos are compared by VLAD: Jégou et al., "Aggregating local descriptors into a compact image
+representation", CVPR 2010.
+"""
 
 from collections.abc import Callable
 
@@ -16,6 +20,7 @@ def choose_pairs(count: int, descriptors: Callable[[int], Tensor]) -> list[tuple
     """Pairs each photo with the next few by name, and with those that look most like it.
 
     Args:
+        count: the number of photos.
         descriptors: gives a photo's feature descriptors [features, size].
     """
     pairs = {(i, j) for i in range(count) for j in range(i + 1, min(i + 1 + _NEXT_BY_NAME, count))}

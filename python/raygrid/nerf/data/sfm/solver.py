@@ -1,6 +1,10 @@
-"""Runs COLMAP's stages on photos: features, matches, and incremental mapping."""
+"""Runs COLMAP's stages on photos: features, matches, and incremental mapping.
+
+Schönberger and Frahm, "Structure-from-Motion Revisited", CVPR 2016.
+"""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +15,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from raygrid.nerf.data.formats.colmap_files import import_pycolmap, silenced
-from raygrid.nerf.data.formats.lookup import as_text
+from raygrid.nerf.data.formats.colmap_model import import_pycolmap, silenced
 from raygrid.nerf.data.frames import fit_mask
 from raygrid.nerf.data.photos import Frame, Mask, read_mask, read_photo
 from raygrid.nerf.data.pictures import open_photo, read_exif, read_header
@@ -45,7 +48,13 @@ def solve(
     folder: Path, masks: Mapping[str, Mask | None], scratch: Path
 ) -> tuple[Any | None, list[str]]:
     """The largest `pycolmap.Reconstruction` of the photos named in `masks`, turned upright, if
-    there is any; and the names of those that could not be read."""
+    there is any; and the names of those that could not be read.
+
+    Args:
+        folder: the folder to which the names are relative.
+        masks: each photo's name, and its mask if it has one.
+        scratch: an empty folder for COLMAP's working files.
+    """
     pycolmap = import_pycolmap(f"finding the poses of {folder}")
     names = list(masks)
     threads = min(torch.get_num_threads(), 16)
@@ -60,7 +69,7 @@ def solve(
         model = _place(pycolmap, len(lenses), scratch, threads)
     for image in model.images.values() if model else ():
         image.camera.rescale(*lenses[image.name].size)
-        image.name = as_text(names[int(Path(image.name).stem)])
+        image.name = os.fsencode(names[int(Path(image.name).stem)])
     return model, unreadable
 
 

@@ -8,12 +8,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 def say(message: str) -> None:
+    """Writes a line to standard error.
+
+    Args:
+        message: plain text.
+    """
     Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
 def stage(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with the count done. A log gets a line for each quarter."""
+    """Yields a function to call with the count done. A log gets a line for each quarter.
+
+    Args:
+        title: the stage's name.
+        total: the count at which it ends.
+    """
     console = Console(stderr=True)
     columns = TextColumn(f"{title:17}"), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, refresh_per_second=4)

@@ -11,17 +11,15 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from raygrid.nerf.data.formats.colmap_files import import_pycolmap
-from raygrid.nerf.data.formats.listing import UNPLACED, UNREADABLE, Skipped
-from raygrid.nerf.data.formats.lookup import as_text
+from raygrid.nerf.data.formats.colmap_model import image_name, import_pycolmap
+from raygrid.nerf.data.formats.listing import STORE_NAME, UNPLACED, UNREADABLE, Skipped
 from raygrid.nerf.data.photos import Mask
 from raygrid.nerf.data.sfm.solver import solve
 from raygrid.nerf.data.sfm.stages import say
-from raygrid.nerf.data.sfm.video import extract_photos
+from raygrid.nerf.data.sfm.video import extract_photos, needs_conversion
 from raygrid.nerf.runtime.errors import CaptureError
 
 MAX_UNPOSED_PHOTOS = 5000
-STORE_NAME = "raygrid-poses"
 _RECORD = "record.json"
 _END_BYTES = 2**16
 
@@ -30,6 +28,8 @@ _Gather = Callable[[Path], tuple[Path, Mapping[str, Mask | None]]]
 
 
 class Solution(NamedTuple):
+    """The poses that were found for a capture."""
+
     model: Path
     """The folder of a binary COLMAP model."""
     photos: Path
@@ -38,7 +38,13 @@ class Solution(NamedTuple):
 
 
 def solve_photos_once(capture: Path, folder: Path, masks: Mapping[str, Mask | None]) -> Solution:
-    """Solves for the photos in `folder` that `masks` names."""
+    """The kept poses of bare photos, which are found first if need be.
+
+    Args:
+        capture: the folder that keeps the result.
+        folder: the folder to which the names are relative.
+        masks: each photo's name, and its mask if it has one.
+    """
     if len(masks) > MAX_UNPOSED_PHOTOS:
         limit = f"the limit of {MAX_UNPOSED_PHOTOS:,} without poses"
         raise CaptureError(f"{folder}: {len(masks):,} photos are beyond {limit}")
@@ -48,12 +54,46 @@ def solve_photos_once(capture: Path, folder: Path, masks: Mapping[str, Mask | No
 
 
 def solve_video_once(video: Path) -> Solution:
+    """The kept frames and poses of a video, which are found first if need be.
+
+    Args:
+        video: its file.
+    """
+
     def gather(result: Path) -> tuple[Path, Mapping[str, None]]:
         return result / "images", dict.fromkeys(extract_photos(video, result / "images"))
 
     beside = video.with_name(f"{video.name}.{STORE_NAME}")
     store, skipped = _once(video, beside, {"video": _digest(video)}, gather)
-    return Solution(store / "sparse", store / "images", skipped)
+    return Solution(store / "sparse", _srgb_frames(video, store), skipped)
+
+
+def _srgb_frames(video: Path, store: Path) -> Path:
+    """The folder of a video's frames in sRGB.
+
+    A record without "colour" is of frames that were stored unconverted. The same frames are then
+    taken again into another folder, so that the poses and their world stay as they are.
+    """
+    if "colour" in json.loads((store / _RECORD).read_bytes()) or not needs_conversion(video):
+        return store / "images"
+    name = f"srgb-{_digest(store / 'sparse/images.bin')[:8]}"
+    for home in (store, _cache_folder(video)):
+        if (home / name).is_dir():
+            return home / name
+    home = store if os.access(store, os.W_OK) else _cache_folder(video)
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(home / ".lock"):
+        if not (home / name).is_dir():
+            say(f"{video}: converting its frames to sRGB; its poses stay as they are")
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as partial:
+                extract_photos(video, Path(partial, name), same_as=store / "images")
+                Path(partial, name).rename(home / name)
+    return home / name
+
+
+def _cache_folder(capture: Path) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "raygrid")
+    return cache / hashlib.sha256(os.fsencode(capture.resolve())).hexdigest()[:32]
 
 
 def _digest(path: Path) -> str:
@@ -71,8 +111,7 @@ def _once(
     capture: Path, beside: Path, digests: dict[str, str], gather: _Gather
 ) -> tuple[Path, list[Skipped]]:
     """The folder that holds the result, and the photos that it leaves out."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "raygrid")
-    cached = cache / hashlib.sha256(os.fsencode(capture.resolve())).hexdigest()[:32]
+    cached = _cache_folder(capture)
     for store in (beside, cached):
         if (skipped := _recall(store, digests)) is not None:
             return store, skipped
@@ -121,12 +160,11 @@ def _solve_into(
         shutil.rmtree(result / "scratch")
         (result / "sparse").mkdir()
         model.write_binary(result / "sparse")
-        placed = {model.image(number).name for number in model.reg_image_ids()}
+        placed = {image_name(model.image(number)) for number in model.reg_image_ids()}
         reasons = dict.fromkeys(masks, UNPLACED) | dict.fromkeys(unreadable, UNREADABLE)
-        skipped = [
-            Skipped(name, reason) for name, reason in reasons.items() if as_text(name) not in placed
-        ]
-        (result / _RECORD).write_text(json.dumps({"sources": digests, "skipped": skipped}))
+        skipped = [Skipped(name, reason) for name, reason in reasons.items() if name not in placed]
+        record = {"sources": digests, "skipped": skipped, "colour": "sRGB"}
+        (result / _RECORD).write_text(json.dumps(record))
         _publish(result, store)
     finally:
         shutil.rmtree(result, ignore_errors=True)
