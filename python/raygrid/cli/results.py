@@ -13,7 +13,7 @@ from raygrid import nerf
 from raygrid.cli import options
 from raygrid.cli.progress import work_display
 from raygrid.cli.terminal import say
-from raygrid.nerf.cameras.paths import Flight, flight_among, flight_through
+from raygrid.nerf.cameras.paths import Flight, flight_among, flight_around, flight_through
 from raygrid.nerf.export.mesh_files import claim_mesh_file, write_mesh
 from raygrid.nerf.geometry.surface import MAX_RESOLUTION
 from raygrid.nerf.model.field import Renderer
@@ -94,7 +94,7 @@ def _choose_cameras(
         keys = nerf.read_cameras(views, train[0])
         return keys if count is None else flight_through(keys, distance, count)
     if views == Views.orbit:
-        return nerf.orbit(train, space.centre, count or orbit_count)
+        return flight_around(train, space.centre, count or orbit_count)
     if views == Views.path:
         return flight_among(train, distance, count)
     if count is not None:

@@ -144,9 +144,10 @@ def demo(
     if out is None:
         names = (Path("runs", f"demo-{n}" if n > 1 else "demo") for n in itertools.count(1))
         out = next(name for name in names if overwrite or not name.exists())
-    # A run that is there is refused before its capture is touched.
-    with claim_run(out, overwrite, nerf.Ranks(chosen)):
-        pass
+    if not overwrite:
+        # A run that is there is refused before a capture is added to its folder.
+        with claim_run(out, False, nerf.Ranks(chosen)):
+            pass
     with claim_file(out / "demo.png", overwrite) as sheet:
         capture = nerf.make_demo_capture(out / "capture", overwrite=overwrite)
         budget: dict[str, Any] = {"seconds": seconds, "steps": steps}

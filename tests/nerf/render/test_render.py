@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from commands import pixels, refusal, succeed
+from commands import invoke, pixels, refusal, succeed
 from helpers import read_video
 from known_fields import (
     COLOUR,
@@ -23,11 +23,12 @@ from known_fields import (
     uniform_field,
 )
 
-from raygrid import nerf
+from raygrid import Camera, nerf
 from raygrid.nerf.cameras.camera_file import format_cameras
+from raygrid.nerf.cameras.paths import flight_around
 from raygrid.nerf.render.video import video_writer
 from raygrid.nerf.runtime.files import replacing
-from raygrid.nerf.runtime.outputs import claim_file
+from raygrid.nerf.runtime.outputs import Output, claim_file
 
 
 @pytest.fixture(scope="module")
@@ -317,3 +318,29 @@ def test_a_bad_camera_file_is_named(ball, tmp_path, document, cause):
     line = refusal("render", ball, "--cameras", tmp_path / "a.json")
     assert line.startswith(f"error: {tmp_path / 'a.json'}: ")
     assert cause in line
+
+
+@pytest.mark.parametrize("views", ["orbit", "path"])
+def test_a_million_frames_begin_without_a_million_cameras(ball, tmp_path, monkeypatch, views):
+    made, check, write = [], Camera.__post_init__, Output.write
+
+    def count(camera):
+        made.append(None)
+        assert len(made) < 2000
+        check(camera)
+
+    def write_one(output, name, content):
+        write(output, name, content)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Camera, "__post_init__", count)
+    monkeypatch.setattr(Output, "write", write_one)
+    flags = "--views", views, "--frames", 10**6, "--width", 1, "--out", tmp_path
+    assert invoke("render", ball, *flags).exit_code == 130
+    assert [path.name for path in tmp_path.iterdir()] == [f"{views}_0000.png"]
+
+
+def test_a_long_orbit_is_the_same_loop():
+    job = ring(range(0, 90, 10)), point(0, 0, 0).tolist(), 1001
+    for found, wanted in list(zip(flight_around(*job), nerf.orbit(*job), strict=True))[::50]:
+        torch.testing.assert_close(found.camera_to_world, wanted.camera_to_world, rtol=0, atol=1e-4)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raygrid.nerf.cameras.views import pinhole, rotation_of, spread_over
+from raygrid.nerf.cameras.views import orbit, pinhole, rotation_of, spread_over
 from raygrid.rendering.camera import Camera
 
 Floats = NDArray[np.float64]
@@ -18,6 +18,8 @@ _STOP_SPACING = 0.2
 _MOVE_A_FRAME = 0.02
 _FRAME_LIMITS = 30, 1800
 _MOST_STOPS = 400
+# Straight lines between this many views of an orbit stray by 1e-5 of its radius.
+_ORBIT_KEYS = 720
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,21 @@ def interpolate(keys: Sequence[Camera], distance: float, count: int) -> list[Cam
         count: the number of views.
     """
     return list(flight_through(keys, distance, count))
+
+
+def flight_around(cameras: Sequence[Camera], target: Sequence[float], count: int) -> Flight:
+    """The views of `orbit`."""
+    keys = orbit(cameras, target, min(count, _ORBIT_KEYS))
+
+    def view(index: int) -> Camera:
+        key, rest = divmod(index * len(keys), count)
+        start, end = (keys[k % len(keys)].camera_to_world for k in (key, key + 1))
+        # An orbit that passes over its target turns at a stroke.
+        is_smooth = (end - start)[:3, :3].norm() < 0.1
+        pose = start.lerp(end, rest / count) if is_smooth else start
+        return replace(keys[key], camera_to_world=pose)
+
+    return Flight(range(count), view)
 
 
 def flight_among(cameras: Sequence[Camera], distance: float, count: int | None) -> Flight:

@@ -1,6 +1,7 @@
 """The viewer's page and its controls."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -72,6 +73,7 @@ class Viewer:
         self.close()
 
     def close(self) -> None:
+        """Stops the server, and frees its port."""
         stop_server(self._server)
 
     def show(
@@ -81,7 +83,14 @@ class Viewer:
         test_cameras: Sequence[Camera] = (),
         status: str = "",
     ) -> None:
-        """Shows this field from now on. Browsers stay where they are if its space is the same."""
+        """Shows this field from now on. Browsers stay where they are if its space is the same.
+
+        Args:
+            field: a field or a `Stage`.
+            train_cameras: outlined in blue. The page opens at one of them.
+            test_cameras: outlined in orange.
+            status: a line of plain text for the panel.
+        """
         if not train_cameras:
             raise ValueError("train_cameras is empty")
         is_new = self._field is None or self._field.space != field.space
@@ -91,7 +100,11 @@ class Viewer:
             self._outlines.place(field.space, train_cameras, test_cameras)
 
     def report(self, progress: Progress) -> None:
-        """For `on_progress`: shows the figures, and takes a turn at drawing if one is due."""
+        """Shows training's statistics, and takes a turn at drawing if one is due.
+
+        Args:
+            progress: what `train` gives to `on_progress`.
+        """
         self._is_live, now = True, time.perf_counter()
         if now >= self._report_at:
             self._report_at, figures = now + _REPORT_SECONDS, progress.figures
@@ -104,17 +117,26 @@ class Viewer:
             self._refine_at = now + spent * (1 + _REST_STILL)
 
     def finish(self, status: str) -> None:
-        """Notes that the field has stopped changing, so that pictures reach their full size."""
-        self._status.content, self._bar.visible = status, False
+        """Notes that the field has stopped changing, so that pictures reach their full size.
+
+        Args:
+            status: a line of plain text for the panel.
+        """
+        self._status.content, self._bar.visible = _as_markdown(status), False
         self._version, self._is_live = self._version + 1, False
 
     def serve(self, seconds: float = math.inf) -> None:
-        """Draws for the browsers, for this long or until Ctrl-C."""
+        """Draws for the browsers.
+
+        Args:
+            seconds: for how long. By default, until Ctrl-C.
+        """
         end = time.perf_counter() + seconds
         while time.perf_counter() < end:
             if not self._draw(refine=True):
                 time.sleep(0.01)
 
+    @torch.no_grad()
     def _draw(self, refine: bool) -> bool:
         """Gives each browser a strip, if it needs one. Returns whether any did."""
         clients, shown = self._server.get_clients(), self._field
@@ -159,6 +181,11 @@ class Viewer:
     def _send_keys(self, event: Any) -> None:
         content = format_cameras(self._keys).encode()
         event.client.send_file_download("cameras.json", content, save_immediately=True)
+
+
+def _as_markdown(text: str) -> str:
+    """viser's Markdown is MDX, which runs code in braces, in tags and after "import"."""
+    return re.sub(r"^.|[^a-zA-Z0-9 ]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def _axial_depth(view: Render, camera: Camera) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 from raygrid._core.checks import check_range
 from raygrid._core.extras import import_extra
 from raygrid.nerf.runtime.errors import RaygridError
+from raygrid.nerf.viewer.origins import refusing_other_sites
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -34,8 +35,12 @@ def start_server(host: str, port: int | None) -> tuple[Any, str]:
     bound = ipaddress.ip_address(address)
     if not bound.is_loopback:
         warnings.warn(f"anyone who can reach {host} can see the field", stacklevel=3)
-    with redirect_stdout(io.StringIO()):
+    own_name = host if bound.is_loopback else None
+    with redirect_stdout(io.StringIO()), refusing_other_sites(own_name) as guarded:
         server = viser.ViserServer(address, DEFAULT_PORT if port is None else port, verbose=False)
+    if not guarded:
+        stop_server(server)
+        raise RaygridError("this viser cannot be kept from other web sites; install viser 1.1")
     # Or any page that reached the socket could ask viser to publish it through a relay.
     server.request_share_url = lambda *_, **__: None
     server.gui.configure_theme(show_logo=False, show_share_button=False)
