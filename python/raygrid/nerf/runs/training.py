@@ -130,7 +130,7 @@ def _load_photos(capture: Capture, ranks: Ranks) -> PhotoSet:
     try:
         with ranks.failing_together():
             # While the photos load, CUDA starts, and a damaged test photo is found in good time.
-            started = pool.submit(torch.zeros, 1, device=ranks.device)
+            started = pool.submit(lambda: torch.zeros(1, device=ranks.device))
             checks = pool.map(check_photo, ranks.share(capture.test))
             photos = PhotoSet(ranks.share(capture.train))
             list(checks)
