@@ -96,5 +96,5 @@ def main() -> None:
     try:
         app(prog_name="raygrid")
     except SystemExit as leaving:
-        stopping.exit_status = leaving.code if isinstance(leaving.code, int) else 1
+        stopping.note_exit(leaving.code if isinstance(leaving.code, int) else 1)
         raise

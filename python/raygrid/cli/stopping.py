@@ -13,7 +13,7 @@ INTERRUPTED = 130
 _GRACE_SECONDS = 1.2
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
-exit_status: int | None = None
+_exit_status: int | None = None
 """Set once the command has said how it ended, and only Python's own exit is left."""
 
 
@@ -33,13 +33,21 @@ def stop_promptly() -> None:
     threading.Thread(target=_watch, args=(reader, numbers), daemon=True).start()
 
 
+def note_exit(status: int) -> None:
+    """An interrupted command skips Python's own exit, which can take a second with PyTorch."""
+    global _exit_status
+    _exit_status = status
+    if status == INTERRUPTED:
+        os._exit(status)
+
+
 def _watch(reader: int, numbers: list[int]) -> None:
     while os.read(reader, 1)[0] not in numbers:
         pass
     while deferring.wait(_GRACE_SECONDS):
         time.sleep(0.05)
     remove_scratch_folders()
-    if exit_status is None:
+    if _exit_status is None:
         with suppress(OSError):
             os.write(2, (_SHOW_CURSOR if os.isatty(2) else b"") + b"interrupted\n")
-    os._exit(INTERRUPTED if exit_status is None else exit_status)
+    os._exit(INTERRUPTED if _exit_status is None else _exit_status)
