@@ -251,3 +251,13 @@ def test_the_viewer_outlasts_training_and_leaves_its_result_alone(
     assert shown[0].startswith("PSNR ")
     seen, unseen = (nerf.load_field(tmp_path / name, "cpu") for name in ("seen", "unseen"))
     torch.testing.assert_close(seen.parameters, unseen.parameters)
+
+
+@pytest.mark.slow
+def test_a_status_stays_text_on_the_page(browser):
+    status = "export {1 + 1} <b>a</b> *b* [c](d) &amp;"
+    with nerf.Viewer(port=0) as viewer, browser.new_context() as context:
+        viewer.finish(status)
+        page = context.new_page()
+        page.goto(viewer.url)
+        expect(page.get_by_text(status, exact=True)).to_be_visible(timeout=1000 * PATIENCE)

@@ -185,7 +185,7 @@ class Viewer:
 
 def _as_markdown(text: str) -> str:
     """viser's Markdown is MDX, which runs code in braces, in tags and after "import"."""
-    return re.sub(r"^.|[^a-zA-Z0-9 ]", lambda match: f"&#{ord(match[0])};", text)
+    return re.sub(r"^[^A-Z]|[^a-zA-Z0-9 ,.-]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def _axial_depth(view: Render, camera: Camera) -> Tensor:
