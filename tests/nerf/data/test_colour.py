@@ -1,7 +1,9 @@
 """Photos and videos in any colour space are read as sRGB."""
 
 import struct
+import subprocess
 
+import imageio_ffmpeg
 import numpy as np
 import pillow_heif
 import pytest
@@ -34,13 +36,6 @@ def plain(value, mode="RGB"):
 def read(path, image, mode="RGB", **options):
     image.save(path, **options)
     return decode(path, mode).getpixel((3, 3))
-
-
-def chunks(**contents):
-    info = PngImagePlugin.PngInfo()
-    for name, content in contents.items():
-        info.add(name.encode(), content)
-    return info
 
 
 def cmyk_profile():
@@ -112,8 +107,14 @@ def test_a_camera_set_to_adobe_rgb(tmp_path):
     ],
 )
 def test_a_pngs_own_chunks(tmp_path, stored, info, expected):
-    pixel = read(tmp_path / "a.png", plain(stored), pnginfo=chunks(**info))
-    assert pixel == pytest.approx(expected, abs=3)
+    plain(stored).save(path := tmp_path / "a.png")
+    content = path.read_bytes()
+    with path.open("wb") as file:
+        file.write(content[:33])  # The signature and IHDR.
+        for name, data in info.items():
+            PngImagePlugin.putchunk(file, name.encode(), data)
+        file.write(content[33:])
+    assert decode(path, "RGB").getpixel((3, 3)) == pytest.approx(expected, abs=3)
 
 
 @pytest.mark.parametrize("suffix", ["heic", "avif"])
@@ -163,6 +164,13 @@ def test_a_videos_colours(tmp_path, kind):
     colours = [RED, GREEN, (30, 60, 200), (128, 128, 128), (20, 20, 20)]
     found = video_colours(write_tagged_video(tmp_path / "a.mkv", colours, kind))
     assert np.abs(found - colours).max() <= 4
+
+
+def test_an_hdr_video_of_odd_size_with_subsampled_chroma(tmp_path):
+    whole = write_tagged_video(tmp_path / "whole.mkv", [RED], "HLG", (63, 47))
+    words = "-v", "error", "-i", whole, "-pix_fmt", "yuv420p10le", "-c:v", "ffv1"
+    subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), *words, tmp_path / "a.mkv"], check=True)
+    assert np.abs(video_colours(tmp_path / "a.mkv") - RED).max() <= 4
 
 
 @pytest.mark.parametrize(("kind", "size"), [("601", (64, 48)), ("709", (1280, 16))])

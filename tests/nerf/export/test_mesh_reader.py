@@ -158,7 +158,9 @@ def gltf(tmp_path):
     }
 
 
-def test_a_gltfs_colours_multiply_in_linear_light(tmp_path, gltf):
+@pytest.mark.parametrize("whole", [int, float])
+def test_a_gltfs_colours_multiply_in_linear_light(tmp_path, gltf, whole):
+    gltf = json.loads(json.dumps(gltf), parse_int=whole)
     (tmp_path / "a.gltf").write_text(json.dumps(gltf), "utf-8-sig")
     assert np.allclose(corner_colours(tmp_path / "a.gltf"), np.diag([0.4845, 1, 0.502]), atol=1e-3)
 

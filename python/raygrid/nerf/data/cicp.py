@@ -42,6 +42,7 @@ def srgb_filters(primaries: int, transfer: int) -> str:
     return ",".join(
         [
             f"setparams=color_primaries={primaries}:color_trc={transfer}",
+            "format=gbrp|gbrp16le",  # zscale refuses subsampled chroma at an odd size.
             f"{to_linear},format=gbrpf32le,zscale=p=bt709",
             *[tone_map] * is_hdr,
             "zscale=t=iec61966-2-1,format=gbrp",

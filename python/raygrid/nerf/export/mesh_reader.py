@@ -43,6 +43,8 @@ def load_mesh(path: str | Path) -> Mesh:
     trimesh = import_extra("trimesh", "mesh", f"reading {path.name}")
     assets = _Assets(trimesh.resolvers.FilePathResolver(path), suffix in _GLTF)
     content = io.BytesIO(_content(path))
+    if not content.getbuffer().nbytes:
+        raise RaygridError(f"{path}: cannot read this mesh: the file is empty")
     try:
         # Splitting a PLY's vertices at its texture's seams would part them from their colours.
         scene = trimesh.load_scene(content, suffix[1:], assets, process=False, fix_texture=False)
@@ -67,10 +69,16 @@ def load_mesh(path: str | Path) -> Mesh:
 
 def _content(path: Path) -> bytes:
     if path.suffix.lower() == ".gltf":
-        return json.dumps(read_json(path)).encode()
+        # glTF allows a whole number to be written as 1.0, and trimesh uses those as indices.
+        document = json.loads(json.dumps(read_json(path)), parse_float=_whole_or_not)
+        return json.dumps(document).encode()
     if path.suffix.lower() != ".obj":
         return path.read_bytes()
     return _tidied(read_text(path, _MAX_OBJ_BYTES, _NAME_BYTES))
+
+
+def _whole_or_not(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
 
 
 def _tidied(text: str) -> bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pyjson5
-import webencodings
+import webencodings  # type: ignore[import-untyped]
 
 from raygrid.nerf.runtime.errors import CaptureError
 
@@ -58,7 +58,7 @@ def read_json(path: Path) -> Any:
     except pyjson5.Json5NestingTooDeep:
         cause = f"it is nested too deeply, beyond {MAX_JSON_DEPTH} levels"
     except pyjson5.Json5DecoderException as error:
-        cause = _readable(error.message, text) if text.strip() else "the file is empty"
+        cause = _readable(str(error.message), text) if text.strip() else "the file is empty"
     raise CaptureError(f"{path}: not valid JSON: {cause}")
 
 

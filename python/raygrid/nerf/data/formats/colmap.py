@@ -121,7 +121,8 @@ def _follow_split_lists(listing: Listing, folder: Path, finder: Finder) -> None:
     for split in ("train", "val", "test") if is_photo_subfolder(folder) else ():
         if file := finder.find(folder.parent, f"{split}_list.txt"):
             names = read_text(file, _MAX_LIST_BYTES).splitlines()
-            splits[split] = {finder.find_photo(folder, name) for name in names if name.strip()}
+            photos = (finder.find_photo(folder, name) for name in names if name.strip())
+            splits[split] = {photo for photo in photos if photo}
     shots, listing.shots[:] = list(listing.shots), []
     for shot in shots:
         own = splits_of(shot.photo, splits, "train")

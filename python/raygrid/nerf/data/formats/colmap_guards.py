@@ -63,7 +63,8 @@ def copy_text(cameras: Path, images: Path, folder: Path) -> None:
         images: the file of poses.
         folder: gets the copies.
     """
-    lenses, photos = [], []
+    lenses = []
+    photos: list[list[str]] = []
     for place, line in _lines(cameras):
         if not (camera := _CAMERA.fullmatch(line)):
             raise CaptureError(f"{place}: expected CAMERA_ID MODEL WIDTH HEIGHT and plain numbers")

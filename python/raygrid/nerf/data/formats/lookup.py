@@ -15,15 +15,6 @@ _REDUCED = re.compile(r"(.+)_([0-9]{1,2})")
 _MAX_NAME_LENGTH = 4096
 
 
-def as_text(name: str) -> str:
-    """A name with escapes for any bytes that are not UTF-8.
-
-    Args:
-        name: a file's name.
-    """
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
 def fold(name: str) -> str:
     """A name's form for comparing. Windows and macOS ignore letter case, and macOS splits accents.
 

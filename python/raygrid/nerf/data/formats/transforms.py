@@ -148,7 +148,8 @@ def _split_lists(
     listing: Listing, file: Path, document: dict[str, Any], finder: Finder
 ) -> dict[str, set[Path]]:
     """nerfstudio's `train_filenames` and the like. Missing photos that only they name are noted."""
-    splits, absent = {}, {}
+    splits = {}
+    absent: dict[PurePosixPath, str] = {}
     for split in _SPLITS:
         if not (names := document.get(f"{split}_filenames")):
             continue
