@@ -110,7 +110,7 @@ def test_the_command_stands_a_mesh_up(tmp_path):
     words = "render", tmp_path, "--views", "test", "--mesh-at", *point(2, 0, 0).tolist()
 
     def height_over_width(*flags):
-        succeed(*words, "--mesh", tmp_path / "post.ply", *flags)
+        succeed(*words, "--mesh", tmp_path / "post.ply", *flags, "--overwrite")
         picture = pixels(tmp_path / "renders/test_0000.png")
         rows, columns = np.nonzero((picture == BLUE).all(-1))
         return np.ptp(rows) / np.ptp(columns)
