@@ -4,35 +4,31 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from raygrid.nerf.cameras.consensus import find_focus, poses_of, stand_out, zooms_of
+from raygrid.nerf.cameras.up import up_direction
 from raygrid.rendering.camera import Camera
-
-# Headings that vary by less than this, in square radians, say no more of up than a shaky hand does.
-_ROLL_VARIANCE = 0.01
 
 
 def look_at(position: Tensor, target: Tensor, up: Tensor) -> Tensor:
-    """The camera_to_world [3, 4] of a camera at `position` that faces `target`."""
+    """The camera_to_world [3, 4] of a level camera at `position` that faces `target`.
+
+    Args:
+        position: [3].
+        target: [3].
+        up: [3], the world's upward direction.
+    """
     back = normalize(position - target, dim=0)
     right = normalize(torch.linalg.cross(up, back), dim=0)
     return torch.stack([right, torch.linalg.cross(back, right), back, position], 1)
 
 
-def up_direction(cameras: Sequence[Camera]) -> Tensor:
-    """[3]: the way that the photos have upward, on the whole."""
-    axes = normalize(torch.stack([camera.camera_to_world[:3, :2] for camera in cameras]), dim=1)
-    rights, ups = axes.unbind(2)
-    rough = ups.mean(0) if ups.mean(0).norm() > 0.05 else ups[0]
-    # People tilt a camera freely but keep it level, so up is across the rightward axes.
-    spread = rights.T @ rights / len(cameras) + _ROLL_VARIANCE * torch.eye(3).to(rights)
-    return normalize(torch.linalg.solve(spread, rough), dim=0)
-
-
 def rolled(camera: Camera, turns: int) -> Camera:
-    """The camera of the same picture, after this many quarter turns clockwise."""
+    """`camera` for the same picture after `turns` quarter turns clockwise."""
     for _ in range(turns):
         pose = camera.camera_to_world
         pose = pose[:, [1, 0, 2, 3]] * pose.new_tensor([1, -1, 1, 1])
@@ -44,28 +40,34 @@ def rolled(camera: Camera, turns: int) -> Camera:
 
 
 def pinhole(camera: Camera) -> Camera:
-    """The same camera with a lens that keeps lines straight."""
+    """`camera` with a lens that keeps lines straight."""
     return replace(camera, distortion=(0.0,) * 5, fisheye=False)
 
 
 def rotation_of(camera: Camera) -> Tensor:
-    """The pose's axes [3, 3] without their scale, shear or mirroring."""
+    """The axes [3, 3] of `camera` without their scale, shear or mirroring."""
     back, up = (normalize(camera.camera_to_world[:3, axis], dim=0) for axis in (2, 1))
     return look_at(back, torch.zeros_like(back), up)[:, :3]
 
 
 def spread_over(cameras: Sequence[Camera], count: int) -> list[Camera]:
-    """At most `count` of the cameras, from all through the list."""
+    """At most `count` of `cameras`, from all through the list."""
     count = min(count, len(cameras))
     return [cameras[index * len(cameras) // count] for index in range(count)]
 
 
 def orbit(cameras: Sequence[Camera], target: Sequence[float], count: int) -> list[Camera]:
     """A loop of views of `target` that stays among the cameras: all the way around if they
-    surround it, and otherwise an ellipse across the side that they saw."""
+    surround it, and otherwise an ellipse across the side that they saw.
+
+    Args:
+        cameras: a capture's cameras. A few with an odd pose or lens do not move the loop.
+        target: the point that every view faces.
+        count: the number of views.
+    """
+    up, cameras = up_direction(cameras), _ordinary(cameras)
     centre = torch.tensor(target, dtype=torch.float64)
     offsets = torch.stack([camera.position for camera in cameras]) - centre
-    up = up_direction(cameras)
     heights = offsets @ up
     level = offsets - heights[:, None] * up
     mean = offsets.mean(0)
@@ -86,3 +88,9 @@ def orbit(cameras: Sequence[Camera], target: Sequence[float], count: int) -> lis
             pose[:, :3] = cameras[index * len(cameras) // count].camera_to_world[:3, :3]
         views.append(replace(lens, camera_to_world=pose))
     return views
+
+
+def _ordinary(cameras: Sequence[Camera]) -> list[Camera]:
+    odd_lens = stand_out(np.abs(np.log(zooms_of(cameras))).max(1), 2, 0.2)
+    kept = find_focus(poses_of(cameras)).counted & ~odd_lens
+    return [camera for camera, keep in zip(cameras, kept, strict=True) if keep]
