@@ -2,13 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from raygrid._core.threads import one_thread
+from raygrid.nerf.data.axes import check_axes
+from raygrid.nerf.data.bad_poses import find_bad_poses
 from raygrid.nerf.data.formats import read_listing
 from raygrid.nerf.data.formats.listing import (
     MISSING,
@@ -19,6 +22,7 @@ from raygrid.nerf.data.formats.listing import (
     Skipped,
 )
 from raygrid.nerf.data.frames import make_frames
+from raygrid.nerf.data.matching import Matcher
 from raygrid.nerf.data.photos import Frame
 from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning
 
@@ -29,10 +33,15 @@ _WARNINGS = {
     UNTRACKED: "{photos} without a finite pose, as where tracking was lost",
     UNPLACED: "{photos} not placed by structure from motion",
 }
+# The other formats fix their camera axes, and their own tools write them.
+_TRANSFORMS_FORMATS = "transforms", "Blender", "instant-ngp", "nerfstudio"
+_MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
 class Capture:
+    """A capture's photos with their cameras, split into training and test views."""
+
     path: Path
     frames: list[Frame]
     """Every usable photo, sorted by path."""
@@ -47,19 +56,24 @@ class Capture:
     skipped: Sequence[Skipped] = ()
     points: NDArray[np.float64] | None = field(default=None, compare=False, repr=False)
     """[N, 3]: a sample of the scene's points, if the format has them."""
+    left_out: list[Frame] = field(default_factory=list)
+    """Views that contradict the rest. They are in no other list, and `skipped` has the reasons."""
 
     @property
     def held_out(self) -> bool:
+        """Whether no test view is also a training view."""
         return not {f.path for f in self.test} & {f.path for f in self.train}
 
 
 def load_capture(path: str | Path, downscale: int = 1, test_every: int = 8) -> Capture:
     """Reads a capture's folder, its file of poses, or a video. The format is detected.
 
-    If there are poses, only the photos' headers are read. If not, structure from motion finds them
-    the first time. Skipped photos get one `CaptureWarning` for each reason.
+    If there are no poses, structure from motion finds them the first time. Otherwise only a few
+    photos are decoded, to check the poses. Skipped photos get one `CaptureWarning` for each reason,
+    and the views whose cameras are wrong share another.
 
     Args:
+        path: the folder, the file or the video.
         downscale: divides each photo's width and height.
         test_every: if the capture names no test or validation views, every this-many-th photo by
             path, from the first, is held out. Zero holds out none.
@@ -76,8 +90,6 @@ def load_capture(path: str | Path, downscale: int = 1, test_every: int = 8) -> C
         cause = f"none of its photos exist, such as {missing[0]}" if missing else "it has no frames"
         raise CaptureError(f"{listing.source}: {cause}{' to train on' if splits else ''}")
     _warn_of(skipped, path)
-    for frames in splits.values():
-        frames[:] = [replace(frame, camera=frame.camera.downscaled(downscale)) for frame in frames]
     train, test = splits["train"], splits.get("test") or splits.get("val")
     if not test:
         test = train[:: test_every or 8]
@@ -85,8 +97,56 @@ def load_capture(path: str | Path, downscale: int = 1, test_every: int = 8) -> C
             train = [frame for index, frame in enumerate(train) if index % test_every != 0]
     by_path = {str(frame.path): frame for frames in splits.values() for frame in frames}
     frames = [by_path[name] for name in sorted(by_path)]
+    with one_thread():
+        matcher = Matcher()
+        if listing.format in _TRANSFORMS_FORMATS:
+            check_axes(train, listing.source, matcher)
+        faults = find_bad_poses(train, frames, matcher)
+    # Only now, so that the same views are left out at every size.
+    frames, train, test = (
+        [replace(frame, camera=frame.camera.downscaled(downscale)) for frame in part]
+        if downscale > 1
+        else part
+        for part in (frames, train, test)
+    )
     found = listing.format, listing.source, tuple(skipped), listing.points
-    return Capture(path, frames, train, test, downscale, test_every, *found)
+    capture = Capture(path, frames, train, test, downscale, test_every, *found)
+    return leave_out(capture, faults) if faults else capture
+
+
+def leave_out(capture: Capture, reasons: Mapping[Path, str], warn: bool = True) -> Capture:
+    """The capture without some of its views. The others stay in their splits.
+
+    Args:
+        capture: the capture.
+        reasons: the photos to leave out, each with what is wrong with it.
+        warn: whether to name them in a `CaptureWarning`.
+    """
+    frames, train, test = (
+        [frame for frame in part if frame.path not in reasons]
+        for part in (capture.frames, capture.train, capture.test)
+    )
+    skipped = [Skipped(_name(photo, capture), reason) for photo, reason in reasons.items()]
+    if warn:
+        named = "; ".join(f"{name} has {reason}" for name, reason in skipped[:_MOST_NAMED])
+        views = "1 view" if len(skipped) == 1 else f"{len(skipped)} views"
+        more = "; ..." if len(skipped) > _MOST_NAMED else ""
+        message = f"{capture.path}: leaving out {views}: {named}{more}"
+        warnings.warn(message, CaptureWarning, stacklevel=3)
+    return replace(
+        capture,
+        frames=frames,
+        train=train,
+        test=test or train[:: capture.test_every or 8],
+        skipped=(*capture.skipped, *skipped),
+        left_out=[*capture.left_out, *(f for f in capture.frames if f.path in reasons)],
+    )
+
+
+def _name(photo: Path, capture: Capture) -> str:
+    """With its folder, since splits often use the same file names."""
+    folder = capture.path if capture.path.is_dir() else capture.path.parent
+    return (photo.relative_to(folder) if photo.is_relative_to(folder) else photo).as_posix()
 
 
 def _warn_of(skipped: Sequence[Skipped], path: Path) -> None:

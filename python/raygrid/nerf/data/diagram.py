@@ -5,13 +5,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from raygrid.nerf.cameras.views import rolled, up_direction
+from raygrid.nerf.cameras.up import up_direction
+from raygrid.nerf.cameras.views import rolled
 from raygrid.nerf.data.capture import Capture
 from raygrid.rendering.camera import Camera
 
 Floats = NDArray[np.float64]
 
 TRAIN_COLOUR, TEST_COLOUR, POINT_COLOUR = (31, 100, 200), (230, 110, 0), (165, 165, 165)
+LEFT_OUT_COLOUR = (200, 0, 120)
 _PANEL = 560
 _OVERSAMPLING = 2
 # Of a camera's outline: its position, its picture's four corners, and a peak above the top edge.
@@ -20,7 +22,11 @@ _VIEWS = {"from above": (0, 2), "from behind": (0, 1), "from the side": (2, 1)}
 
 
 def draw_cameras(capture: Capture) -> Image.Image:
-    """Three parallel projections at one scale, with the scene's points if the capture has any."""
+    """Three parallel projections at one scale, with the scene's points if the capture has any.
+
+    Args:
+        capture: the capture. Its left-out views are drawn too, but do not set the scale.
+    """
     cameras = [rolled(frame.camera, frame.turns) for frame in capture.frames]
     positions = np.stack([camera.position.numpy() for camera in cameras])
     middle, axes = positions.mean(0), _upright_axes(cameras)
@@ -32,15 +38,24 @@ def draw_cameras(capture: Capture) -> Image.Image:
     low, high = np.concatenate(shown).min(0), np.concatenate(shown).max(0)
     side = _PANEL * _OVERSAMPLING
     zoom = 0.85 * side / (float((high - low).max()) or 1.0)
+    for frame in capture.left_out:
+        outline = (_outline(rolled(frame.camera, frame.turns), length) - middle) @ axes.T
+        # One that lies beyond the panel is moved to its edge.
+        offset = outline[0] - (low + high) / 2
+        shift = offset.clip(-0.47 * side / zoom, 0.47 * side / zoom) - offset
+        outlines = np.concatenate([outlines, [outline + shift]])
     outlines, points = ((part - (low + high) / 2) * zoom for part in (outlines, points))
 
     tested = {frame.path for frame in capture.test} if capture.held_out else set()
     colours = [TEST_COLOUR if frame.path in tested else TRAIN_COLOUR for frame in capture.frames]
+    colours += [LEFT_OUT_COLOUR] * len(capture.left_out)
     sheet = Image.new("RGB", (len(_VIEWS) * side, side))
     for index, (title, pair) in enumerate(_VIEWS.items()):
         flat = (part[..., pair] * (1, -1) + side / 2 for part in (outlines, points))
         sheet.paste(_panel(title, side, colours, *flat), (index * side, 0))
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(side / 36)
+    if capture.left_out:
+        pen.text((side / 40, side * 0.87), "left out", LEFT_OUT_COLOUR, font)
     pen.text((side / 40, side * 0.91), "training views", TRAIN_COLOUR, font)
     pen.text((side / 40, side * 0.95), "test views", TEST_COLOUR, font)
     return sheet.reduce(_OVERSAMPLING)
@@ -53,7 +68,7 @@ def _panel(
     pen = ImageDraw.Draw(panel)
     for x, y in points[((points > 0) & (points < side)).all(1)].tolist():
         pen.rectangle((x - 1, y - 1, x + 1, y + 1), POINT_COLOUR)
-    for colour in (TRAIN_COLOUR, TEST_COLOUR):
+    for colour in (TRAIN_COLOUR, TEST_COLOUR, LEFT_OUT_COLOUR):
         for outline in outlines[[own == colour for own in colours]]:
             pen.line(outline[list(_STROKES)].ravel().tolist(), colour, _OVERSAMPLING)
     pen.rectangle((0, 0, side - 1, side - 1), outline=POINT_COLOUR)
