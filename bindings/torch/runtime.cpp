@@ -87,7 +87,7 @@ std::vector<Parameter> parse_parameters(const std::string& schema) {
   for (std::string entry; std::getline(list, entry, ',');) {
     Parameter parameter;
     std::istringstream(entry) >> parameter.type >> parameter.name;
-    parameters.push_back(parameter);
+    if (parameter.type != "*") parameters.push_back(parameter);
   }
   return parameters;
 }

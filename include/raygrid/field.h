@@ -1,32 +1,43 @@
-// A radiance field: its training step, the upkeep of its occupancy grid, and its renderer.
+// A radiance field: its training step, the refresh of its occupancy grid, and its renderer.
 // Everything here is in scene space, where the innermost occupancy level fits in [-1, 1]^3.
 #pragma once
 
+#include <vector>
+
 #include "raygrid/encoding.h"
+#include "raygrid/field_config.h"
 #include "raygrid/march.h"
 #include "raygrid/optim.h"
 
 namespace raygrid {
 
-constexpr int kFieldLevels = 8;
-constexpr int kFieldFeatures = 4;
-// Density: 64 x 32 and 16 x 64. Colour, from those 16 and 16 harmonics: 64 x 32, 64 x 64, 3 x 64.
-constexpr int kFieldWeights = 9408;
-
 struct FieldModel {
+  FieldConfig config;  // One of kFieldSizes.
   GridLayout grid;
   OccupancyLayout occupancy;  // With more than one level, space is contracted.
   Stepping stepping;
   float near;
   uint64_t* bricks;
-  const float* parameters;      // The weights, then the grid's table.
-  const void* half_parameters;  // Their float16 copy, on CUDA only.
+  const float* weights;  // Each layer's [outputs, inputs], the density network's first.
+  const float* table;    // [table_rows, features]
+  int64_t table_rows;
+  // A float16 copy of the table, which CUDA reads. field_render makes its own.
+  const void* half_table;
 };
 
-void validate(const FieldModel& model, int64_t parameter_count);
+void validate(const FieldModel& model);
 
 // A pixel of four channels with these bytes, red lowest, is masked: its ray is left out.
 constexpr uint32_t kMaskedPixel = 0x01FF00FF;
+
+// The rows of a photo that are in memory: `first_row`, and every `row_stride`-th after it.
+struct PhotoRows {
+  int64_t first_pixel;
+  int64_t width;
+  int64_t count;
+  int64_t first_row;
+  int64_t row_stride;
+};
 
 // A photo shows the field's colours times its `gain`. Steps add to the two sums, from which it is
 // refitted: Gauss-Newton would change log(gain) by -slope / curvature.
@@ -38,13 +49,16 @@ struct PhotoExposure {
 
 struct Photos {
   int count = 0;
-  int channels = 0;                 // 3, or 4 with straight alpha
-  const float* cameras = nullptr;   // [count, kCameraSize]
-  const int64_t* shapes = nullptr;  // [count, 3]: first pixel, width, height
+  int channels = 0;                // 3, or 4 with straight alpha
+  const float* cameras = nullptr;  // [count, kCameraSize]
+  const PhotoRows* rows = nullptr;
   const uint8_t* pixels = nullptr;
   int64_t pixel_count = 0;
   PhotoExposure* exposures = nullptr;  // [count], or null for gains of 1
 };
+
+// The names of the built-in loss terms' settings, in the order of TrainingSettings::losses.
+std::vector<std::string_view> loss_setting_names();
 
 struct TrainingSettings {
   uint64_t seed = 0;
@@ -52,21 +66,12 @@ struct TrainingSettings {
   int sample_capacity = 0;  // A ray whose samples do not fit is left out of the loss.
   int max_rays = 0;
   float min_transmittance = 0;
-  float huber_delta = 0;
-  float distortion_weight = 0;
-  // The weight rises from zero over this many steps. At full strength from the start, it would
-  // put a wall before each camera.
-  int distortion_steps = 0;
-  // Samples nearer to their camera than this get a gradient scaled by (t / damping_distance)^2.
-  // Few rays cross the space by a camera, and it otherwise fills with floaters.
+  float camera_distance = 0;  // The typical one, from the scene's centre.
+  // A sample nearer to its camera than this has its gradient scaled by (t / damping_distance)^2.
+  // Few rays cross the space by a camera, which otherwise fills with floaters (Philip and
+  // Deschaintre, 2023).
   float damping_distance = 0;
-  // At first, a sample of optical depth d also costs this much times log(1 + d) and times
-  // (1 - t / clearing_distance)^2, where that is positive. A bare wall fits a photo at any depth,
-  // and would settle close by. The weight falls to zero over `clearing_steps`, and the reported
-  // loss leaves the term out.
-  float clearing_weight = 0;
-  float clearing_distance = 0;
-  int clearing_steps = 0;
+  std::vector<float> losses;
 };
 
 // Lies on the device. Start with ray_count and loss_scale set and the rest zero.
@@ -83,31 +88,53 @@ struct TrainingState {
   float squared_error;
 };
 
+// What a step adds up over its rays.
+struct StepSums {
+  int32_t samples;  // Wanted, whether or not they fit.
+  int32_t dropped_rays;
+  int32_t overflowed;
+  float loss;
+  float squared_error;
+};
+
 struct TrainingRay {
   float origin[3];
-  float direction[3];
+  float direction[3];  // Zero for a masked pixel.
   float background[3];
   float target[3];  // The photo's pixel over that background.
   float jitter;
-  float kept;  // 1, or 0 if it was left out of the loss.
-  float photo;
-  float samples;
+  int32_t photo;
+  int32_t pixel[2];  // Its column and row.
+  int32_t kept;      // 1, or 0 if it is left out of the loss.
+  // Once it has been traced.
+  int32_t samples;
+  float far;  // Where its last sample ends.
 };
 
 // Draws state->ray_count rays into `rays` [max_rays], adds the loss's gradient to `gradients`, and
-// advances `state` and `control`. The gradient is right once multiplied by control->gradient_scale.
+// advances `state` and `control`. `gradients` holds the weights' and then the table's, and is right
+// once multiplied by control->gradient_scale.
 void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
                      const TrainingSettings& settings, TrainingState* state, AdamControl* control,
                      TrainingRay* rays, float* gradients);
 
-struct DecayRates {
-  float weights = 0;
-  float table = 0;
-};
+// The next three are parts of that step, for a caller that finds the gradient itself.
 
-// Multiplies each of a field's `count` parameters by exp(-learning_rate * its rate), and rewrites
-// their float16 copy, if there is one. Here and below, `learning_rate` lies on the device.
-void field_decay(Context& context, const float* learning_rate, DecayRates rates, int64_t count,
+// Draws the same rays. The rest of the `max_rays` have no direction, and are not kept.
+void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
+                     const TrainingState* state, int max_rays, TrainingRay* rays);
+
+// Draws them, and also traces each until it is opaque.
+void field_trace_rays(Context& context, const FieldModel& model, const Photos& photos,
+                      const TrainingSettings& settings, TrainingState* state, TrainingRay* rays);
+
+// Advances `state` and `control`.
+void field_finish_step(Context& context, const StepSums* sums, int sample_budget, int max_rays,
+                       TrainingState* state, AdamControl* control);
+
+// Multiplies `count` parameters, a multiple of 4, by exp(-learning_rate * rate), and rewrites their
+// float16 copy, if there is one. Here and below, `learning_rate` lies on the device.
+void field_decay(Context& context, const float* learning_rate, float rate, int64_t count,
                  float* parameters, void* half_parameters);
 
 // Moves each log gain by learning_rate * scale of a damped Gauss-Newton step, centres them on zero,
@@ -135,7 +162,7 @@ struct RenderView {
   int first_row;
   int rows;
   float background[3];
-  // A ray stops, and counts as opaque, once less light than this is left.
+  // A ray stops, and counts as opaque, once its transmittance falls below this.
   float min_transmittance;
   float depth_scale;
   // Null, or [rows, width]: the distance, times depth_scale, at which each ray ends.
@@ -148,7 +175,7 @@ struct RenderTarget {
   float* depth;    // [rows, width]: the weighted sum of distances along the ray
 };
 
-// Takes 64 bytes of scratch a pixel on CUDA.
+// On CUDA, takes 64 bytes of scratch a pixel, and half the table's size.
 void field_render(Context& context, const FieldModel& model, const RenderView& view,
                   const RenderTarget& target);
 

@@ -69,7 +69,7 @@ struct Totals {
   }
 
   // The dot product of this gradient with these values.
-  [[nodiscard]] RAYGRID_HD float pull_on(const Totals& values) const {
+  [[nodiscard]] RAYGRID_HD float dot_with(const Totals& values) const {
     return opacity * values.opacity + depth * values.depth + dot(colour, values.colour);
   }
 };
@@ -108,15 +108,15 @@ struct Backward {
     const auto gradient =
         Totals::read(incoming.opacity, incoming.depth, incoming.colour, span.pixel);
     float remaining =
-        gradient.pull_on(Totals::read(pixels.opacity, pixels.depth, pixels.colour, span.pixel));
+        gradient.dot_with(Totals::read(pixels.opacity, pixels.depth, pixels.colour, span.pixel));
     float t = 0;
     blend(lanes, in, span, 1, t, [&](int64_t i, const Blended& sample) {
-      const float pull = gradient.pull_on({1, sample.t, sample.colour});
-      const float later = remaining - running_sum(lanes, sample.passage.weight * pull);
+      const float by_weight = gradient.dot_with({1, sample.t, sample.colour});
+      const float later = remaining - running_sum(lanes, sample.passage.weight * by_weight);
       remaining = from_last(lanes, later);
       if (!sample.counts) return;
       sigma_gradients[i] =
-          optical_depth_gradient(sample.passage.after, pull, later) * in.deltas[2 * i];
+          optical_depth_gradient(sample.passage.after, by_weight, later) * in.deltas[2 * i];
       store_vector(colour_gradients + 3 * i, gradient.colour * sample.passage.weight);
     });
   }

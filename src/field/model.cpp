@@ -2,17 +2,18 @@
 
 namespace raygrid {
 
-void validate(const FieldModel& model, int64_t parameter_count) {
+void validate(const FieldModel& model) {
+  with_field_net(model.config, [](auto /*net*/) {});
   const GridLayout& grid = model.grid;
-  require(grid.dim == 3 && grid.level_count == kFieldLevels && grid.features == kFieldFeatures &&
-              grid.shift == 0.5F && !grid.smoothstep,
-          "a field's grid is 3-D and linear, with 8 levels of 4 features");
-  validate(grid, (parameter_count - kFieldWeights) / kFieldFeatures);
+  require(grid.dim == 3 && grid.level_count == model.config.levels &&
+              grid.features == kFieldFeatures && grid.shift == 0.5F && !grid.smoothstep,
+          "a field's grid is 3-D and linear, with its config's levels and features");
+  validate(grid, model.table_rows);
   validate(model.occupancy);
   require(model.near >= 0, "near must not be negative, but is ", model.near);
   require(model.stepping.step >= 1e-5F, "step must be at least 1e-5, not ", model.stepping.step);
   // The fused kernels take no remainder, so a level must wrap by a mask or hold every vertex.
-  for (int l = 0; l < kFieldLevels; ++l) {
+  for (int l = 0; l < grid.level_count; ++l) {
     const GridLevel& level = grid.levels[l];
     const double top = std::floor(level.scale + grid.shift) + 1;
     const uint32_t* strides = level.multipliers;

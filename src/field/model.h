@@ -1,5 +1,9 @@
-// The radiance field's shape, and how its raw outputs become density and colour.
+// The radiance field of Instant NGP (Mueller et al., 2022) in the contracted space of Mip-NeRF 360
+// (Barron et al., 2022): its layers, and how its raw outputs become density and colour.
 #pragma once
+
+#include <algorithm>
+#include <utility>
 
 #include "encoding/grid.h"
 #include "encoding/harmonics.h"
@@ -9,15 +13,32 @@
 
 namespace raygrid {
 
-constexpr int kEncoded = kFieldLevels * kFieldFeatures;
-constexpr int kHidden = 64;
-constexpr int kLatent = 16;  // The density network's outputs; the first is the log density.
-constexpr int kViewDegree = 4;
+// The sizes agree on these, which each fill one load or one tile.
+constexpr int kFieldFeatures = kFieldSizes[0].config.features;
+constexpr int kLatent = kFieldSizes[0].config.latent;
+constexpr int kViewDegree = kFieldSizes[0].config.view_degree;
 constexpr int kViewFeatures = kViewDegree * kViewDegree;
+constexpr int kMostFieldLevels = std::ranges::max(kFieldSizes, {}, [](FieldSize size) {
+                                   return size.config.levels;
+                                 }).config.levels;
 
-enum FieldLayer : std::uint8_t { kDensityIn, kDensityOut, kColourIn, kColourMiddle, kColourOut };
+// The layers of both networks, for one of kFieldSizes. Kernels are templates over this.
+template <size_t Size>
+struct FieldNet {
+  static constexpr FieldConfig kConfig = kFieldSizes[Size].config;
+  static constexpr int kLevels = kConfig.levels;
+  static constexpr int kEncoded = kLevels * kFieldFeatures;
+  static constexpr int kWidth = kConfig.width;
+  static constexpr int kWeights = kConfig.weight_count();
+  static constexpr int kDensityOut = kConfig.density_layers;
+  static constexpr int kColourIn = kDensityOut + 1;
+  static constexpr int kColourOut = kColourIn + kConfig.colour_layers;
 
-struct FieldLayers {
+  static_assert(kConfig.features == kFieldFeatures && kConfig.latent == kLatent &&
+                kConfig.view_degree == kViewDegree);
+  static_assert(kEncoded % kTile == 0 && kWidth % kTile == 0 && kLatent == kTile &&
+                kViewFeatures == kTile);
+
   [[nodiscard]] RAYGRID_HD static constexpr int count() { return kColourOut + 1; }
 
   [[nodiscard]] RAYGRID_HD constexpr Layer operator[](int index) const {
@@ -25,9 +46,8 @@ struct FieldLayers {
     for (int l = 0; l <= index; ++l) {
       layer.first_weight += layer.inputs * layer.outputs;
       layer.first_tile += layer.tiles();
-      layer.inputs =
-          l == kDensityIn ? kEncoded : (l == kColourIn ? kLatent + kViewFeatures : kHidden);
-      layer.outputs = l == kDensityOut ? kLatent : (l == kColourOut ? 3 : kHidden);
+      layer.inputs = l == 0 ? kEncoded : (l == kColourIn ? kLatent + kViewFeatures : kWidth);
+      layer.outputs = l == kDensityOut ? kLatent : (l == kColourOut ? 3 : kWidth);
       layer.in_tiles = layer.inputs / kTile;
       layer.out_tiles = divide_up(layer.outputs, kTile);
     }
@@ -37,7 +57,18 @@ struct FieldLayers {
   [[nodiscard]] RAYGRID_HD constexpr int tiles() const { return (*this)[count()].first_tile; }
 };
 
-static_assert(FieldLayers{}[FieldLayers::count()].first_weight == kFieldWeights);
+// Calls function(net) with the FieldNet of this config.
+template <size_t Size = 0, class Function>
+void with_field_net(const FieldConfig& config, const Function& function) {
+  if constexpr (Size < kFieldSizes.size()) {
+    using Net = FieldNet<Size>;
+    static_assert(Net{}[Net::count()].first_weight == Net::kWeights);
+    if (config == kFieldSizes[Size].config) return function(Net{});
+    with_field_net<Size + 1>(config, function);
+  } else {
+    reject("the fused kernels are not built for a field of this size");
+  }
+}
 
 // The networks' outputs for one sample, before their activations.
 struct alignas(16) RawSample {
@@ -75,7 +106,7 @@ RAYGRID_HD void encode_direction(Vec3 direction, float* features) {
 
 struct Field {
   Marcher marcher;
-  GridLevel levels[kFieldLevels];
+  GridLevel levels[kMostFieldLevels];
   float near;
   float step;
   float encoded_scale;
@@ -86,7 +117,7 @@ struct Field {
         near(model.near),
         step(model.stepping.step),
         encoded_scale(model.occupancy.levels > 1 ? 0.25F : 0.5F) {
-    for (int l = 0; l < kFieldLevels; ++l) levels[l] = model.grid.levels[l];
+    for (int l = 0; l < model.grid.level_count; ++l) levels[l] = model.grid.levels[l];
   }
 
   template <class Lanes>

@@ -6,22 +6,27 @@
 
 namespace raygrid {
 
-constexpr int kFieldTiles = FieldLayers{}.tiles();
-constexpr int kHiddenTiles = kHidden / kTile;
+template <class Net>
+constexpr int kNetTiles = Net{}.tiles();
 
-template <FieldLayer Which>
-constexpr Layer kLayer = FieldLayers{}[Which];
+template <class Net>
+constexpr int kHiddenTiles = Net::kWidth / kTile;
+
+template <class Net, int Index>
+constexpr Layer kLayer = Net{}[Index];
 
 struct DeviceField {
   Field field;
   PackedWeights weights;
   const uint2* table;
 
-  DeviceField(Context& context, const FieldModel& model)
+  template <class Net>
+  DeviceField(Context& context, const FieldModel& model, Net net)
       : field(model),
-        weights(pack_weights<Half>(context, FieldLayers{}, model.parameters)),
-        table(static_cast<const uint2*>(model.half_parameters) + kFieldWeights / kFieldFeatures) {
-    require(model.half_parameters != nullptr, "on CUDA a field needs its float16 parameters");
+        weights(pack_weights<Half>(context, net, model.weights)),
+        table(static_cast<const uint2*>(model.half_table)) {
+    static_assert(sizeof(uint2) == kFieldFeatures * sizeof(Half));
+    require(table != nullptr, "on CUDA a field needs the float16 copy of its table");
   }
 
   // One level's four features. With two Sides, this lane's half of the corners.
@@ -53,33 +58,55 @@ RAYGRID_DEVICE void store_view(uint16_t* target, Vec3 direction) {
   store_packet(reinterpret_cast<uint32_t*>(target), pairs);
 }
 
-template <FieldLayer Which, int M, int In>
+template <class Net, int Index, int M, int In>
 RAYGRID_DEVICE void layer_tile(Sums (&sums)[M], const Tile (&inputs)[M][In], PackedWeights weights,
                                int tile) {
-  constexpr int kFirst = kLayer<Which>.first_tile;
+  constexpr int kFirst = kLayer<Net, Index>.first_tile;
 #pragma unroll
   for (int m = 0; m < M; ++m) sums[m] = {};
   add_dense<Half>(sums, inputs, weights.from(kFirst + tile * In));
 }
 
-template <FieldLayer Which, int M, int In>
-RAYGRID_DEVICE void hidden_layer(Tile (&outputs)[M][kHiddenTiles], const Tile (&inputs)[M][In],
-                                 PackedWeights weights) {
+struct KeepNothing {
+  template <class Index, class Tiles>
+  RAYGRID_DEVICE void operator()(Index /*next_layer*/, const Tiles& /*inputs*/) const {}
+};
+
+// Runs layers First to Last. keep(next layer, its inputs) sees each hidden layer's outputs, and
+// with Whole, `sums` gets the last layer's, which fit one tile.
+template <class Net, int First, int Last, bool Whole = true, int M, int In,
+          class Keep = KeepNothing>
+RAYGRID_DEVICE void run_layers(Sums (&sums)[M], const Tile (&inputs)[M][In], PackedWeights weights,
+                               const Keep& keep = {}) {
+  if constexpr (First == Last) {
+    if constexpr (Whole) layer_tile<Net, Last>(sums, inputs, weights, 0);
+  } else {
+    Tile hidden[M][kHiddenTiles<Net>];
 #pragma unroll
-  for (int n = 0; n < kHiddenTiles; ++n) {
-    Sums sums[M];
-    layer_tile<Which>(sums, inputs, weights, n);
+    for (int n = 0; n < kHiddenTiles<Net>; ++n) {
+      layer_tile<Net, First>(sums, inputs, weights, n);
 #pragma unroll
-    for (int m = 0; m < M; ++m) outputs[m][n] = to_tile<Half, Rounding::kFiniteRelu>(sums[m]);
+      for (int m = 0; m < M; ++m) hidden[m][n] = to_tile<Half, Rounding::kFiniteRelu>(sums[m]);
+    }
+    keep(Constant<First + 1>{}, hidden);
+    run_layers<Net, First + 1, Last, Whole>(sums, hidden, weights, keep);
   }
 }
 
+// A block's shared memory. The large sizes need more than may be declared statically.
+template <class Memory>
+RAYGRID_DEVICE Memory& block_memory() {
+  extern __shared__ uint4 shared[];
+  return *reinterpret_cast<Memory*>(shared);
+}
+
 // A block's copy of the weights, which table lookups would keep evicting from the L1 cache.
+template <class Net>
 struct SharedWeights {
-  Factor factors[kFieldTiles * kWarpSize];
+  Factor factors[kNetTiles<Net> * kWarpSize];
 
   RAYGRID_DEVICE PackedWeights fill(PackedWeights source) {
-    for (int i = static_cast<int>(threadIdx.x); i < kFieldTiles * kWarpSize;
+    for (int i = static_cast<int>(threadIdx.x); i < kNetTiles<Net> * kWarpSize;
          i += static_cast<int>(blockDim.x)) {
       factors[i] = source.factors[i];
     }
@@ -89,10 +116,10 @@ struct SharedWeights {
 };
 
 // A warp's M * 16 samples in shared memory.
-template <int M>
+template <class Net, int M>
 struct WarpSamples {
   struct Row {
-    Packet<__half2, 2> features[kFieldLevels];
+    Packet<__half2, 2> features[Net::kLevels];
     uint16_t view[kViewFeatures];
     RawSample raw;  // Also pads the row across the banks.
   };
@@ -101,37 +128,36 @@ struct WarpSamples {
 
   // For a lane that has a row to itself.
   RAYGRID_DEVICE void encode(const DeviceField& field, Vec3 position) {
-    Packet<Packet<__half2, 2>, kFieldLevels> features;
+    Packet<Packet<__half2, 2>, Net::kLevels> features;
 #pragma unroll
-    for (int l = 0; l < kFieldLevels; ++l) features[l] = field.lookup<1>(l, position, 0);
+    for (int l = 0; l < Net::kLevels; ++l) features[l] = field.lookup<1>(l, position, 0);
     store_packet(rows[lane_index()].features, features);
   }
 
   // Reads the rows' features and views, and writes their raw outputs.
   template <bool WithColour>
   RAYGRID_DEVICE void evaluate(PackedWeights weights) {
+    constexpr int kIn = Net::kEncoded / kTile;
     __syncwarp();
     const SharedRows all{reinterpret_cast<uint16_t*>(rows), sizeof(Row) / sizeof(uint16_t)};
-    Tile inputs[M][2];
-    Tile hidden[M][kHiddenTiles];
+    Tile features[M][kIn];
     Sums sums[M];
 #pragma unroll
-    for (int i = 0; i < 2 * M; ++i) inputs[i / 2][i % 2] = all.from_row(i / 2 * kTile).load(i % 2);
-    hidden_layer<kDensityIn>(hidden, inputs, weights);
-    layer_tile<kDensityOut>(sums, hidden, weights, 0);
+    for (int i = 0; i < kIn * M; ++i) {
+      features[i / kIn][i % kIn] = all.from_row(i / kIn * kTile).load(i % kIn);
+    }
+    run_layers<Net, 0, Net::kDensityOut>(sums, features, weights);
     each_row(sums, [](RawSample& raw, int column, float first, float /*second*/) {
       if (column == 0) raw.density = first;
     });
     if constexpr (WithColour) {
+      Tile inputs[M][2];
 #pragma unroll
       for (int m = 0; m < M; ++m) {
         inputs[m][0] = to_tile<Half, Rounding::kFinite>(sums[m]);
-        inputs[m][1] = all.from_row(m * kTile).load(kEncoded / kTile);
+        inputs[m][1] = all.from_row(m * kTile).load(kIn);
       }
-      Tile deeper[M][kHiddenTiles];
-      hidden_layer<kColourIn>(hidden, inputs, weights);
-      hidden_layer<kColourMiddle>(deeper, hidden, weights);
-      layer_tile<kColourOut>(sums, deeper, weights, 0);
+      run_layers<Net, Net::kColourIn, Net::kColourOut>(sums, inputs, weights);
       each_row(sums, [](RawSample& raw, int column, float first, float second) {
         if (column == 0) {
           raw.colour.x = first;
@@ -153,6 +179,12 @@ struct WarpSamples {
       take(rows[i / 2 * kTile + tile_row(i % 2)].raw, tile_column(0), pair[0], pair[1]);
     }
   }
+};
+
+template <class Net, int M, int Warps>
+struct EvaluationMemory {
+  SharedWeights<Net> weights;
+  WarpSamples<Net, M> samples[Warps];
 };
 
 // Gives each lane that `wants` one the next free place after *counter, with one atomic a warp.

@@ -11,38 +11,37 @@ namespace raygrid {
 
 constexpr int kCpuBatch = 128;
 
+template <class Net>
 struct CpuNetwork {
   Field field;
   std::vector<DenseLayer<float>> layers;
   const float* table;
 
-  explicit CpuNetwork(const FieldModel& model)
-      : field(model), table(model.parameters + kFieldWeights) {
-    for (int l = 0; l < FieldLayers::count(); ++l) {
-      layers.emplace_back(FieldLayers{}[l], model.parameters);
-    }
+  explicit CpuNetwork(const FieldModel& model) : field(model), table(model.table) {
+    for (int l = 0; l < Net::count(); ++l) layers.emplace_back(Net{}[l], model.weights);
   }
 };
 
 // One thread's buffers. values[l] is layer l's input, and the last is the raw colour.
+template <class Net>
 struct CpuBatch {
-  const CpuNetwork& network;
+  const CpuNetwork<Net>& network;
   std::vector<Matrix<float>> values;
 
-  explicit CpuBatch(const CpuNetwork& shared) : network(shared) {
+  explicit CpuBatch(const CpuNetwork<Net>& shared) : network(shared) {
     for (const auto& layer : network.layers) values.emplace_back(kCpuBatch, layer.shape().inputs);
     values.emplace_back(kCpuBatch, 3);
   }
 
-  float* features(int row) { return values[kDensityIn][row]; }
-  float* view_features(int row) { return values[kColourIn][row] + kLatent; }
+  float* features(int row) { return values[0][row]; }
+  float* view_features(int row) { return values[Net::kColourIn][row] + kLatent; }
 
   void encode(int count, const Vec3* positions) {
     using Features __attribute__((vector_size(sizeof(float) * kFieldFeatures), may_alias)) = float;
     const auto* table = reinterpret_cast<const Features*>(network.table);
     const Field field = network.field;
     CornerBatch<3, float, kCpuBatch> corners;
-    for (int l = 0; l < kFieldLevels; ++l) {
+    for (int l = 0; l < Net::kLevels; ++l) {
       corners.find(field.levels[l], count, [&](int i) { return field.cell(l, positions[i]); });
       for (int i = 0; i < count; ++i) {
         Features sum = {};
@@ -55,23 +54,23 @@ struct CpuBatch {
   }
 
   template <int Bytes>
-  void run_through(FieldLayer last, int count) {
+  void run_through(int last, int count) {
     const int rows = round_up(count, kRowMultiple);
     for (int l = 0; l <= last; ++l) {
-      network.layers[l].forward<Bytes>(rows, values[l], values[l + 1]);
-      if (l != kDensityOut && l != kColourOut) rectify(rows, values[l + 1]);
+      network.layers[l].template forward<Bytes>(rows, values[l], values[l + 1]);
+      if (l != Net::kDensityOut && l != Net::kColourOut) rectify(rows, values[l + 1]);
     }
   }
 
   [[nodiscard]] RawSample raw(int row) const {
-    return {load_vector(values.back()[row]), values[kColourIn][row][0]};
+    return {load_vector(values.back()[row]), values[Net::kColourIn][row][0]};
   }
 };
 
 // Traces rays together, a few samples of each at a time, so that little is spent on hidden ones.
 // absorb(ray, step, place, batch row) returns whether the ray goes on.
-template <int Bytes, class Absorb>
-void trace_rays(CpuBatch& batch, const LiveRay* rays, int count, const Absorb& absorb) {
+template <int Bytes, class Net, class Absorb>
+void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const Absorb& absorb) {
   constexpr int kMaxRays = kCpuBatch / 4;
   struct Active {
     int ray;
@@ -106,7 +105,7 @@ void trace_rays(CpuBatch& batch, const LiveRay* rays, int count, const Absorb& a
       }
     }
     batch.encode(row, positions);
-    batch.run_through<Bytes>(kColourOut, row);
+    batch.template run_through<Bytes>(Net::kColourOut, row);
     int kept = 0;
     for (int a = 0, first = 0; a < active_count; ++a) {
       const Active& at = active[a];

@@ -1,4 +1,4 @@
-// The upkeep of a field's occupancy grid, for one brick and one cell.
+// The refresh of a field's occupancy grid (Mueller et al., 2022), for one brick and one cell.
 #pragma once
 
 #include "common/random.h"

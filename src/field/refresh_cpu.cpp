@@ -5,8 +5,8 @@
 namespace raygrid {
 namespace {
 
-template <int Bytes>
-void sample_brick(CpuBatch& batch, const Refresh& refresh, int brick, DensityTotals& totals) {
+template <int Bytes, class Net>
+void sample_brick(CpuBatch<Net>& batch, const Refresh& refresh, int brick, DensityTotals& totals) {
   const Field& field = batch.network.field;
   const OccupancyGeometry& grid = field.marcher.grid();
   const bool visited = refresh.visits(brick);
@@ -26,23 +26,22 @@ void sample_brick(CpuBatch& batch, const Refresh& refresh, int brick, DensityTot
     }
   }
   batch.encode(count, positions);
-  batch.run_through<Bytes>(kDensityOut, count);
+  batch.template run_through<Bytes>(Net::kDensityOut, count);
   for (int i = 0; i < count; ++i) {
     totals.sum +=
         refresh.update(grid, cells[i], refresh.stored(grid, cells[i]), batch.raw(i).density);
   }
 }
 
-void sample_density(Context& context, const FieldModel& model, const Refresh& refresh,
-                    DensityTotals* totals) {
-  RAYGRID_RETURN_ON_CUDA(context, sample_density_cuda(context, model, refresh, totals));
+template <class Net>
+void sample_density_cpu(Context& context, const CpuNetwork<Net>& network, const Refresh& refresh,
+                        DensityTotals* totals) {
   constexpr int kRun = 64;  // Threads take turns at runs of bricks, since levels differ in cost.
-  const CpuNetwork network(model);
   const int bricks = network.field.marcher.grid().brick_count();
   const int parts = context.threads();
   std::vector<DensityTotals> runs(divide_up(bricks, kRun));
   parallel_ranges(context, parts, 1, [&](int64_t begin, int64_t end) {
-    CpuBatch batch(network);
+    CpuBatch<Net> batch(network);
     for (int run = 0; run * kRun < bricks; ++run) {
       if (run % parts < begin || run % parts >= end) continue;
       with_simd([&]<int Bytes>(Constant<Bytes>) {
@@ -60,6 +59,14 @@ void sample_density(Context& context, const FieldModel& model, const Refresh& re
     totals->cells += run.cells;
   }
   refresh.choose_threshold(*totals);
+}
+
+void sample_density(Context& context, const FieldModel& model, const Refresh& refresh,
+                    DensityTotals* totals) {
+  RAYGRID_RETURN_ON_CUDA(context, sample_density_cuda(context, model, refresh, totals));
+  with_field_net(model.config, [&]<class Net>(Net) {
+    sample_density_cpu(context, CpuNetwork<Net>(model), refresh, totals);
+  });
 }
 
 }  // namespace

@@ -7,14 +7,17 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
+template <class Net>
+using Memory = EvaluationMemory<Net, 2, kWarps>;
+
 // A warp takes a brick at a time, half of it in each pass.
+template <class Net>
 __global__ void __launch_bounds__(kThreads, 4)
     sample_density_kernel(const __grid_constant__ DeviceField network, Refresh refresh,
                           DensityTotals* totals) {
-  __shared__ SharedWeights shared_weights;
-  __shared__ WarpSamples<2> all_samples[kWarps];
-  const PackedWeights weights = shared_weights.fill(network.weights);
-  WarpSamples<2>& samples = all_samples[warp_index()];
+  auto& memory = block_memory<Memory<Net>>();
+  const PackedWeights weights = memory.weights.fill(network.weights);
+  auto& samples = memory.samples[warp_index()];
   const OccupancyGeometry& grid = network.field.marcher.grid();
   float sum = 0;
   float cells = 0;
@@ -30,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 4)
       const bool usable = value >= 0;
       if (visited && __any_sync(kAllLanes, usable)) {
         if (usable) samples.encode(network, refresh.position(network.field, cell));
-        samples.evaluate<false>(weights);
+        samples.template evaluate<false>(weights);
         if (usable)
           value = refresh.update(grid, cell, value, samples.rows[lane_index()].raw.density);
       }
@@ -51,11 +54,13 @@ __global__ void threshold_kernel(Refresh refresh, DensityTotals* totals) {
 
 void sample_density_cuda(Context& context, const FieldModel& model, const Refresh& refresh,
                          DensityTotals* totals) {
-  const DeviceField network(context, model);
   const int64_t blocks = divide_up(brick_count(model.occupancy), kWarps);
   fill_zero(context, totals, 1);
-  launch(context, sample_density_kernel, resident_blocks(sample_density_kernel, blocks, kThreads),
-         network, refresh, totals);
+  with_field_net(model.config, [&]<class Net>(Net net) {
+    const auto kernel = sample_density_kernel<Net>;
+    launch(context, kernel, resident_blocks(kernel, blocks, kThreads, sizeof(Memory<Net>)),
+           DeviceField(context, model, net), refresh, totals);
+  });
   launch(context, threshold_kernel, {1, 1}, refresh, totals);
 }
 

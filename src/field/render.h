@@ -1,4 +1,4 @@
-// The renderer's math for one pixel.
+// Volume rendering (Mildenhall et al., 2020) for one pixel.
 #pragma once
 
 #include "field/model.h"
@@ -8,7 +8,7 @@
 namespace raygrid {
 
 struct Pixel {
-  float light = 1;
+  float transmittance = 1;
   Vec3 colour{};
   float depth = 0;
 };
@@ -44,22 +44,22 @@ struct Rendering {
 
   // Returns whether the ray goes on.
   RAYGRID_HD bool absorb(Pixel& pixel, const SamplePlace& place, const RawSample& raw) const {
-    const auto passage =
-        pass_through(SingleLane{}, density_of(raw.density) * place.length, pixel.light, 0.0F);
-    pixel.light = passage.after;
+    const auto passage = pass_through(SingleLane{}, density_of(raw.density) * place.length,
+                                      pixel.transmittance, 0.0F);
+    pixel.transmittance = passage.after;
     pixel.colour = pixel.colour + colour_of(raw.colour) * passage.weight;
     pixel.depth += place.distance * passage.weight;
-    return pixel.light >= view.min_transmittance;
+    return pixel.transmittance >= view.min_transmittance;
   }
 
   RAYGRID_HD void finish(int id, const Pixel& pixel) const {
     // What stopped a ray is a better guess for the rest of it than the background is.
-    const bool stopped = pixel.light < view.min_transmittance;
-    const float gain = stopped ? 1 / (1 - pixel.light) : 1;
-    const float light = stopped ? 0 : pixel.light;
+    const bool stopped = pixel.transmittance < view.min_transmittance;
+    const float gain = stopped ? 1 / (1 - pixel.transmittance) : 1;
+    const float transmittance = stopped ? 0 : pixel.transmittance;
     store_vector(target.colour + int64_t{3} * id,
-                 pixel.colour * gain + load_vector(view.background) * light);
-    target.opacity[id] = 1 - light;
+                 pixel.colour * gain + load_vector(view.background) * transmittance);
+    target.opacity[id] = 1 - transmittance;
     target.depth[id] = pixel.depth * gain * view.depth_scale;
   }
 };

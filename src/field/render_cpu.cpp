@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kPatchesPerTask = 16;
 
-template <int Bytes>
-void render_patches(CpuBatch& batch, const Rendering& rendering, int first, int end) {
+template <int Bytes, class Net>
+void render_patches(CpuBatch<Net>& batch, const Rendering& rendering, int first, int end) {
   constexpr int kRays = kPatchesPerTask * Rendering::kPatch;
   LiveRay rays[kRays];
   Pixel pixels[kRays];
@@ -27,6 +27,21 @@ void render_patches(CpuBatch& batch, const Rendering& rendering, int first, int 
   for (int i = 0; i < count; ++i) rendering.finish(rays[i].id, pixels[i]);
 }
 
+template <class Net>
+void render_cpu(Context& context, const CpuNetwork<Net>& network, const Rendering& rendering) {
+  const int patches = rendering.patches();
+  std::atomic<int> next{0};  // Parts of a picture differ too much in cost to share out beforehand.
+  parallel_ranges(context, context.threads(), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    CpuBatch<Net> batch(network);
+    for (int first = next.fetch_add(kPatchesPerTask); first < patches;
+         first = next.fetch_add(kPatchesPerTask)) {
+      with_simd([&]<int Bytes>(Constant<Bytes>) {
+        render_patches<Bytes>(batch, rendering, first, lesser(first + kPatchesPerTask, patches));
+      });
+    }
+  });
+}
+
 }  // namespace
 
 void field_render(Context& context, const FieldModel& model, const RenderView& view,
@@ -37,18 +52,8 @@ void field_render(Context& context, const FieldModel& model, const RenderView& v
           "min_transmittance must be at least 0 and below 1");
   const Rendering rendering{view, target};
   RAYGRID_RETURN_ON_CUDA(context, field_render_cuda(context, model, rendering));
-  const CpuNetwork network(model);
-  const int patches = rendering.patches();
-  std::atomic<int> next{0};  // Parts of a picture differ too much in cost to share out beforehand.
-  parallel_ranges(context, context.threads(), 1, [&](int64_t /*begin*/, int64_t /*end*/) {
-    CpuBatch batch(network);
-    for (int first = next.fetch_add(kPatchesPerTask); first < patches;
-         first = next.fetch_add(kPatchesPerTask)) {
-      with_simd([&]<int Bytes>(Constant<Bytes>) {
-        render_patches<Bytes>(batch, rendering, first, lesser(first + kPatchesPerTask, patches));
-      });
-    }
-  });
+  with_field_net(model.config,
+                 [&]<class Net>(Net) { render_cpu(context, CpuNetwork<Net>(model), rendering); });
 }
 
 }  // namespace raygrid

@@ -7,27 +7,31 @@
 namespace raygrid {
 namespace {
 
+template <class Net>
 struct TracedSample {
   SampleRecord record;
   Vec3 position;
-  float features[kEncoded];
+  float features[Net::kEncoded];
 };
 
+template <class Net>
 class Share {
  public:
-  Share(const Training& training, const CpuNetwork& network)
+  using Sample = TracedSample<Net>;
+
+  Share(const Training& training, const CpuNetwork<Net>& network)
       : training_(training), batch_(network), gradients_(batch_.values) {
     for (const auto& layer : network.layers) weight_sums_.push_back(layer.zero_gradient());
   }
 
-  void trace(int first_ray, int end_ray, TracedSample* room, int capacity) {
+  void trace(int first_ray, int end_ray, Sample* room, int capacity) {
     for (int id = first_ray; id < end_ray; ++id) {
       training_.rays[id] = training_.draw(id);
       const LiveRay ray = training_.start(SingleLane{}, training_.rays[id], id);
       if (ray.step < ray.walk.steps) {
         live_.push_back(ray);
       } else {
-        static_cast<void>(training_.close(id, TracedRay{}, true, tally_));
+        static_cast<void>(training_.close(ray, TracedRay{}, true, sums_));
       }
     }
     std::vector<TracedRay> traced(live_.size());
@@ -35,25 +39,25 @@ class Share {
     const auto absorb = [&](int ray, int step, const SamplePlace& place, int row) {
       const SampleRecord record = training_.absorb(SingleLane{}, traced[ray], ray, true,
                                                    step - live_[ray].step, place, batch_.raw(row));
-      if (tally_.slots < capacity) {
-        TracedSample& sample = room[tally_.slots];
+      if (sums_.samples < capacity) {
+        Sample& sample = room[sums_.samples];
         sample.record = record;
         sample.position = place.encoded;
-        std::copy_n(batch_.features(row), kEncoded, sample.features);
+        std::copy_n(batch_.features(row), Net::kEncoded, sample.features);
       } else {
         fits[ray] = 0;
       }
-      ++tally_.slots;
+      ++sums_.samples;
       return !training_.is_opaque(traced[ray]);
     };
     with_simd([&]<int Bytes>(Constant<Bytes>) {
       trace_rays<Bytes>(batch_, live_.data(), static_cast<int>(live_.size()), absorb);
     });
     for (size_t i = 0; i < live_.size(); ++i) {
-      records_.push_back(training_.close(live_[i].id, traced[i], fits[i] != 0, tally_));
+      records_.push_back(training_.close(live_[i], traced[i], fits[i] != 0, sums_));
     }
     samples_ = room;
-    stored_ = lesser(tally_.slots, capacity);
+    stored_ = lesser(sums_.samples, capacity);
   }
 
   void backward(const FeatureGradients<float>& out, int first_slot) {
@@ -68,15 +72,15 @@ class Share {
 
   [[nodiscard]] int stored() const { return stored_; }
 
-  void add_to(Tally& total, float* gradients) const {
-    total.slots += tally_.slots;
-    total.dropped_rays += tally_.dropped_rays;
-    total.overflowed |= tally_.overflowed;
-    total.loss += tally_.loss;
-    total.squared_error += tally_.squared_error;
+  void add_to(StepSums& total, float* gradients) const {
+    total.samples += sums_.samples;
+    total.dropped_rays += sums_.dropped_rays;
+    total.overflowed |= sums_.overflowed;
+    total.loss += sums_.loss;
+    total.squared_error += sums_.squared_error;
     for (size_t i = 0; i < live_.size(); ++i) {
-      training_.weigh_exposure(live_[i].id, records_[i],
-                               [](float* sum, float term) { *sum += term; });
+      training_.add_to_exposure(live_[i].id, records_[i],
+                                [](float* sum, float term) { *sum += term; });
     }
     for (size_t l = 0; l < weight_sums_.size(); ++l) {
       batch_.network.layers[l].unpad_into(weight_sums_[l], gradients);
@@ -85,103 +89,100 @@ class Share {
 
  private:
   template <int Bytes>
-  void backward_batch(const TracedSample* samples, int count) {
+  void backward_batch(const Sample* samples, int count) {
     float density_gradients[kCpuBatch];
     for (int i = 0; i < count; ++i) {
       const RayRecord& ray = records_[samples[i].record.ray];
-      std::copy_n(samples[i].features, kEncoded, batch_.features(i));
+      std::copy_n(samples[i].features, Net::kEncoded, batch_.features(i));
       encode_direction(ray.direction, batch_.view_features(i));
       const RawSample gradient = training_.raw_gradient(samples[i].record, ray);
       store_vector(gradients_.back()[i], gradient.colour);
       density_gradients[i] = gradient.density;
     }
-    batch_.run_through<Bytes>(kColourMiddle, count);
-    for (int l = kColourOut; l >= 0; --l) {
+    batch_.template run_through<Bytes>(Net::kColourOut - 1, count);
+    for (int l = Net::kColourOut; l >= 0; --l) {
       const auto& layer = batch_.network.layers[l];
-      layer.add_gradient<Bytes>(count, batch_.values[l], gradients_[l + 1], weight_sums_[l]);
-      layer.backward<Bytes>(round_up(count, kRowMultiple), gradients_[l + 1], gradients_[l]);
-      if (l == kColourIn) {
+      layer.template add_gradient<Bytes>(count, batch_.values[l], gradients_[l + 1],
+                                         weight_sums_[l]);
+      layer.template backward<Bytes>(round_up(count, kRowMultiple), gradients_[l + 1],
+                                     gradients_[l]);
+      if (l == Net::kColourIn) {
         for (int i = 0; i < count; ++i) gradients_[l][i][0] += density_gradients[i];
-      } else if (l != kDensityIn) {
+      } else if (l != 0) {
         mask_by(count, batch_.values[l], gradients_[l]);
       }
     }
   }
 
-  void hand_over(const TracedSample* samples, int count, const FeatureGradients<float>& out,
+  void hand_over(const Sample* samples, int count, const FeatureGradients<float>& out,
                  int first_slot) {
     for (int i = 0; i < count; ++i) {
-      const float* gradient = gradients_[kDensityIn][i];
+      const float* gradient = gradients_[0][i];
       store_vector(out.positions + int64_t{3} * (first_slot + i), samples[i].position);
-      for (int f = 0; f < kEncoded; f += kFieldFeatures) {
+      for (int f = 0; f < Net::kEncoded; f += kFieldFeatures) {
         std::copy_n(gradient + f, kFieldFeatures, out.at(first_slot + i, f));
       }
       // Anything not finite upstream reaches every feature.
-      if (!is_finite(gradient[0])) tally_.overflowed = 1;
+      if (!is_finite(gradient[0])) sums_.overflowed = 1;
     }
   }
 
   const Training& training_;
-  CpuBatch batch_;
+  CpuBatch<Net> batch_;
   std::vector<Matrix<float>> gradients_;
   std::vector<Matrix<float>> weight_sums_;
   std::vector<LiveRay> live_;
   std::vector<RayRecord> records_;
-  const TracedSample* samples_ = nullptr;
+  const Sample* samples_ = nullptr;
   int stored_ = 0;
-  Tally tally_{};
+  StepSums sums_{};
 };
 
 // Enough samples that a share's room is seldom overrun by chance.
 constexpr int kMinShareSamples = 2048;
 
-void field_gradients_cpu(Context& context, const FieldModel& model, const Training& training,
-                         AdamControl* control, float* gradients) {
-  const int capacity = training.settings.sample_capacity;
-  const int64_t rays = training.ray_count();
+template <class Net>
+StepSums run_shares(Context& context, const FieldModel& model, const Training& training,
+                    float* gradients) {
+  const int capacity = training.sample_capacity;
+  const int64_t rays = training.plan.ray_count();
   const int parts =
       clamp(lesser(capacity / kMinShareSamples, static_cast<int>(rays / 8)), 1, context.threads());
   const int room = capacity / parts;
-  const CpuNetwork network(model);
-  std::vector<Share> shares(parts, Share(training, network));
-  auto* samples = context.scratch<TracedSample>(capacity);
+  const CpuNetwork<Net> network(model);
+  std::vector<Share<Net>> shares(parts, Share<Net>(training, network));
+  auto* samples = context.scratch<TracedSample<Net>>(capacity);
   parallel_ranges(context, parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t p = begin; p < end; ++p) {
       shares[p].trace(static_cast<int>(rays * p / parts), static_cast<int>(rays * (p + 1) / parts),
                       samples + p * room, room);
     }
   });
+  if (gradients == nullptr) return {};
 
   std::vector<int> first_slots{0};
-  for (const Share& share : shares) first_slots.push_back(first_slots.back() + share.stored());
-  const FeatureGradients<float> feature_gradients(context, capacity);
+  for (const auto& share : shares) first_slots.push_back(first_slots.back() + share.stored());
+  const FeatureGradients<float> feature_gradients(context, model, capacity);
   parallel_ranges(context, parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t p = begin; p < end; ++p) shares[p].backward(feature_gradients, first_slots[p]);
   });
   feature_gradients.scatter(context, model, &first_slots.back(), gradients);
 
-  Tally tally{};
-  for (const Share& share : shares) share.add_to(tally, gradients);
-  if (!std::all_of(gradients, gradients + kFieldWeights, is_finite<float>)) tally.overflowed = 1;
-  training.finish(tally, *control);
+  StepSums sums{};
+  for (const auto& share : shares) share.add_to(sums, gradients);
+  if (!std::all_of(gradients, gradients + Net::kWeights, is_finite<float>)) sums.overflowed = 1;
+  return sums;
 }
 
 }  // namespace
 
-void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
-                     const TrainingSettings& settings, TrainingState* state, AdamControl* control,
-                     TrainingRay* rays, float* gradients) {
-  require(photos.count > 0 && photos.pixel_count > 0, "there are no photos to train on");
-  require(photos.channels == 3 || photos.channels == 4, "pixels must have 3 or 4 channels");
-  require(settings.sample_budget > 0 && settings.sample_capacity >= kTile &&
-              settings.sample_capacity <= 1 << 26 && settings.max_rays > 0,
-          "the sample budget and ray limit must be positive, and the capacity 16 to 2^26");
-  require(settings.min_transmittance >= 0 && settings.min_transmittance < 1,
-          "min_transmittance must be at least 0 and below 1");
-  const Training training{Field(model), photos, settings, state, rays};
-  RAYGRID_RETURN_ON_CUDA(context,
-                         field_gradients_cuda(context, model, training, control, gradients));
-  field_gradients_cpu(context, model, training, control, gradients);
+const StepSums* fused_step_cpu(Context& context, const FieldModel& model, const Training& training,
+                               float* gradients) {
+  auto* sums = context.scratch<StepSums>(1);
+  with_field_net(model.config, [&]<class Net>(Net) {
+    *sums = run_shares<Net>(context, model, training, gradients);
+  });
+  return sums;
 }
 
 }  // namespace raygrid

@@ -19,7 +19,7 @@ struct AddAtomically {
   }
 };
 
-RAYGRID_DEVICE void publish(const Tally& own, Tally* shared) {
+RAYGRID_DEVICE void publish(const StepSums& own, StepSums* shared) {
   const WarpLanes<kWarpSize> lanes;
   const float loss = group_sum(lanes, own.loss);
   const float squared_error = group_sum(lanes, own.squared_error);
@@ -33,8 +33,8 @@ RAYGRID_DEVICE void publish(const Tally& own, Tally* shared) {
 __global__ void __launch_bounds__(kThreads)
     draw_kernel(const __grid_constant__ Training training, StepBuffers buffers) {
   const WarpLanes<kSearchLanes> lanes;
-  const int count = training.ray_count();
-  Tally tally{};
+  const int count = training.plan.ray_count();
+  StepSums sums{};
   for (int64_t first = thread_index() - lane_index(); first < int64_t{count} * kSearchLanes;
        first += thread_count()) {
     const auto id = static_cast<int>((first + lane_index()) / kSearchLanes);
@@ -42,15 +42,15 @@ __global__ void __launch_bounds__(kThreads)
     const LiveRay live = training.start(lanes, ray, id);
     const bool writes = id < count && lanes.rank() == 0;
     const bool is_live = writes && live.step < live.walk.steps;
-    const int place = claim_places(&buffers.tally->live_rays, is_live);
+    const int place = claim_places(&buffers.counters->live_rays, is_live);
     if (writes) training.rays[id] = ray;
     if (is_live) {
       buffers.live_rays[place] = live;
     } else if (writes) {
-      static_cast<void>(training.close(id, TracedRay{}, true, tally));
+      static_cast<void>(training.close(live, TracedRay{}, true, sums));
     }
   }
-  publish(tally, buffers.tally);
+  publish(sums, &buffers.counters->sums);
 }
 
 // The steps of a ray that are samples, found 32 at a time and taken 16 at a time.
@@ -85,14 +85,15 @@ class SampleQueue {
 };
 
 // Two lanes share each sample, one for each x coordinate of its cells' corners. Each ends up with
-// the features of four levels, which it returns and writes to the sample's row.
-RAYGRID_DEVICE Packet<uint4, 2> encode_in_pairs(const DeviceField& field, Vec3 position,
-                                                WarpSamples<1>& samples) {
-  constexpr int kOwn = kFieldLevels / 2;
+// the features of half the levels, which it returns and writes to the sample's row.
+template <class Net>
+RAYGRID_DEVICE HalfOfFeatures<Net> encode_in_pairs(const DeviceField& field, Vec3 position,
+                                                   WarpSamples<Net, 1>& samples) {
+  constexpr int kOwn = Net::kLevels / 2;
   const int side = lane_index() % 2;
-  Packet<__half2, 2> parts[kFieldLevels];
+  Packet<__half2, 2> parts[Net::kLevels];
 #pragma unroll
-  for (int l = 0; l < kFieldLevels; ++l) parts[l] = field.lookup<2>(l, position, side);
+  for (int l = 0; l < Net::kLevels; ++l) parts[l] = field.lookup<2>(l, position, side);
   Packet<__half2, 2 * kOwn> features;
 #pragma unroll
   for (int i = 0; i < 2 * kOwn; ++i) {
@@ -100,40 +101,45 @@ RAYGRID_DEVICE Packet<uint4, 2> encode_in_pairs(const DeviceField& field, Vec3 p
     const __half2 high = parts[kOwn + i / 2][i % 2];
     features[i] = (side == 0 ? low : high) + __shfl_xor_sync(kAllLanes, side == 0 ? high : low, 1);
   }
-  const auto words = reinterpret_bits<Packet<uint4, 2>>(features);
-  store_packet(reinterpret_cast<uint4*>(samples.rows[lane_index() / 2].features) + 2 * side, words);
+  const auto words = reinterpret_bits<HalfOfFeatures<Net>>(features);
+  reinterpret_cast<HalfOfFeatures<Net>*>(samples.rows[lane_index() / 2].features)[side] = words;
   return words;
 }
 
+template <class Net>
+struct Memory : EvaluationMemory<Net, 1, kWarps> {
+  int queues[kWarps][SampleQueue::kSlots];
+};
+
 // A warp takes one ray at a time and follows it, 16 samples at a time, until it is opaque. Hidden
 // samples are thus never evaluated, and no second pass has to drop them.
+template <class Net>
 __global__ void __launch_bounds__(kThreads, 2)
     trace_kernel(const __grid_constant__ Training training,
                  const __grid_constant__ DeviceField network, StepBuffers buffers) {
-  __shared__ SharedWeights shared_weights;
-  __shared__ WarpSamples<1> all_samples[kWarps];
-  __shared__ int all_queues[kWarps][SampleQueue::kSlots];
-  const PackedWeights weights = shared_weights.fill(network.weights);
-  WarpSamples<1>& samples = all_samples[warp_index()];
+  auto& memory = block_memory<Memory<Net>>();
+  const PackedWeights weights = memory.weights.fill(network.weights);
+  auto& samples = memory.samples[warp_index()];
   const WarpLanes<kTile, 2> lanes;
   const int side = lane_index() % 2;
   const Field& field = network.field;
-  const int live_count = buffers.tally->live_rays;
+  const int live_count = buffers.counters->live_rays;
   const auto warp_count = static_cast<int>(thread_count() / kWarpSize);
-  Tally tally{};
+  StepSums sums{};
   int slot = 0;
 
   for (auto index = static_cast<int>(thread_index() / kWarpSize); index < live_count;) {
     const LiveRay ray = buffers.live_rays[index];
     if (side == 0) store_view(samples.rows[lanes.rank()].view, field.direction(ray.walk));
-    SampleQueue queue(all_queues[warp_index()], ray.step);
+    SampleQueue queue(memory.queues[warp_index()], ray.step);
     TracedRay traced;
     bool fits = true;
     while (!training.is_opaque(traced)) {
       const int count = queue.fill(field.marcher, ray.walk);
       if (count == 0) break;
       // Past the capacity, slots are counted only for the next step's plan, and within int's range.
-      if (lane_index() == 0 && slot < kMostSlots) slot = atomicAdd(&buffers.tally->slots, kTile);
+      if (lane_index() == 0 && slot < kMostSlots)
+        slot = atomicAdd(&buffers.counters->sums.samples, kTile);
       // Padding repeats the last sample, whose lookups are then free.
       const int step = queue.peek(lesser(lanes.rank(), count - 1));
       queue.drop(count);
@@ -142,55 +148,56 @@ __global__ void __launch_bounds__(kThreads, 2)
       slot = __shfl_sync(kAllLanes, slot, 0) + lanes.rank();
       fits = slot < buffers.gradients.capacity;
       if (fits) {
-        store_packet(buffers.features + (int64_t{slot} * 2 + side) * 2, features);
+        reinterpret_cast<HalfOfFeatures<Net>*>(buffers.features)[int64_t{slot} * 2 + side] =
+            features;
         if (side == 1) store_vector(buffers.gradients.positions + int64_t{slot} * 3, place.encoded);
       }
-      samples.evaluate<true>(weights);
+      samples.template evaluate<true>(weights);
       const SampleRecord record =
           training.absorb(lanes, traced, index, lanes.rank() < count, step - ray.step, place,
                           samples.rows[lanes.rank()].raw);
       if (fits && side == 0) buffers.samples[slot] = record;
     }
     if (lane_index() == 0) {
-      const int next = warp_count + atomicAdd(&buffers.tally->next_ray, 1);
-      const RayRecord record = training.close(ray.id, traced, fits, tally);
+      const int next = warp_count + atomicAdd(&buffers.counters->next_ray, 1);
+      const RayRecord record = training.close(ray, traced, fits, sums);
       buffers.ray_records[index] = record;
-      training.weigh_exposure(ray.id, record, AddAtomically{});
+      training.add_to_exposure(ray.id, record, AddAtomically{});
       index = next;
     }
     index = __shfl_sync(kAllLanes, index, 0);
   }
-  publish(tally, buffers.tally);
-}
-
-__global__ void finish_kernel(const __grid_constant__ Training training, const Tally* tally,
-                              AdamControl* control) {
-  training.finish(*tally, *control);
+  publish(sums, &buffers.counters->sums);
 }
 
 }  // namespace
 
-void field_gradients_cuda(Context& context, const FieldModel& model, const Training& training,
-                          AdamControl* control, float* gradients) {
-  const int capacity = training.settings.sample_capacity / kTile * kTile;
-  const int64_t max_rays = training.settings.max_rays;
-  const StepBuffers buffers{context.scratch<Tally>(1),
-                            context.scratch<LiveRay>(max_rays),
-                            context.scratch<RayRecord>(max_rays),
-                            context.scratch<SampleRecord>(capacity),
-                            context.scratch<uint4>(int64_t{capacity} * kEncoded / 8),
-                            FeatureGradients<Half>(context, capacity)};
-  fill_zero(context, buffers.tally, 1);
-  const DeviceField network(context, model);
-  launch(context, draw_kernel,
-         resident_blocks(draw_kernel, divide_up(max_rays * kSearchLanes, kThreads), kThreads),
-         training, buffers);
-  launch(context, trace_kernel,
-         resident_blocks(trace_kernel, divide_up(max_rays, kWarps), kThreads), training, network,
-         buffers);
-  networks_backward(context, training, network.weights, buffers, gradients);
-  buffers.gradients.scatter(context, model, &buffers.tally->slots, gradients);
-  launch(context, finish_kernel, {1, 1}, training, buffers.tally, control);
+const StepSums* fused_step_cuda(Context& context, const FieldModel& model, const Training& training,
+                                float* gradients) {
+  const int capacity = training.sample_capacity / kTile * kTile;
+  const int64_t max_rays = training.plan.max_rays;
+  const StepBuffers buffers{
+      context.scratch<StepCounters>(1),
+      context.scratch<LiveRay>(max_rays),
+      context.scratch<RayRecord>(max_rays),
+      context.scratch<SampleRecord>(capacity),
+      context.scratch<uint4>(int64_t{capacity} * model.config.levels * kFieldFeatures / 8),
+      FeatureGradients<Half>(context, model, capacity)};
+  fill_zero(context, buffers.counters, 1);
+  with_field_net(model.config, [&]<class Net>(Net net) {
+    const DeviceField network(context, model, net);
+    launch(context, draw_kernel,
+           resident_blocks(draw_kernel, divide_up(max_rays * kSearchLanes, kThreads), kThreads),
+           training, buffers);
+    const auto trace = trace_kernel<Net>;
+    launch(context, trace,
+           resident_blocks(trace, divide_up(max_rays, kWarps), kThreads, sizeof(Memory<Net>)),
+           training, network, buffers);
+    if (gradients == nullptr) return;
+    networks_backward(context, model.config, training, network.weights, buffers, gradients);
+    buffers.gradients.scatter(context, model, &buffers.counters->sums.samples, gradients);
+  });
+  return &buffers.counters->sums;
 }
 
 }  // namespace raygrid

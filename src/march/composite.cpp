@@ -192,15 +192,16 @@ struct Backward {
 
   // Writes the values' gradient, and returns their contribution to the weight's gradient.
   [[nodiscard]] RAYGRID_HD Real through_values(int64_t i, int channel, Real weight,
-                                               const Block<Real>& values, Block<Real> pulls) const {
-    Real pull = 0;
+                                               const Block<Real>& values,
+                                               Block<Real> by_values) const {
+    Real by_weight = 0;
     RAYGRID_UNROLL
     for (int c = 0; c < kChannelBlock; ++c) {
-      pull += pulls[c] != 0 ? pulls[c] * values[c] : 0;
-      pulls[c] *= weight;
+      by_weight += by_values[c] != 0 ? by_values[c] * values[c] : 0;
+      by_values[c] *= weight;
     }
-    in.write_block(value_gradient, i, channel, pulls);
-    return pull;
+    in.write_block(value_gradient, i, channel, by_values);
+    return by_weight;
   }
 
   RAYGRID_HD void write(int64_t i, Real by_density, Real by_middle, Real by_length) const {
@@ -229,20 +230,20 @@ struct Backward {
       const Real before = transmittance[i];
       const auto sample = in.read(i);
       const Real by_transmittance = or_zero(incoming.transmittance, i);
-      Real pull = by_opacity + by_depth * sample.middle + or_zero(incoming.weights, i);
+      Real by_weight = by_opacity + by_depth * sample.middle + or_zero(incoming.weights, i);
       const bool lit = present && before != 0;
       const auto passage =
           pass_through(SingleLane{}, lit ? sample.density * sample.length : 0, before, Real(0));
-      if (present) pull += through_values(i, 0, passage.weight, sample.values, by_values);
+      if (present) by_weight += through_values(i, 0, passage.weight, sample.values, by_values);
       for (int c = kChannelBlock; present && c < in.channels; c += kChannelBlock) {
-        pull += through_values(i, c, passage.weight, in.read_block(in.values, i, c),
-                               incoming_block(ray, c));
+        by_weight += through_values(i, c, passage.weight, in.read_block(in.values, i, c),
+                                    incoming_block(ray, c));
       }
-      const Real own = lit ? passage.weight * pull + before * by_transmittance : 0;
+      const Real own = lit ? passage.weight * by_weight + before * by_transmittance : 0;
       const Real from_here = behind + running_sum(lanes, own);
       const Real later = lanes.from_before(1, from_here, behind);
       behind = from_last(lanes, from_here);
-      const Real slope = lit ? optical_depth_gradient(passage.after, pull, later) : 0;
+      const Real slope = lit ? optical_depth_gradient(passage.after, by_weight, later) : 0;
       if (!present) continue;
       write(i, slope * sample.length, by_depth * passage.weight,
             slope != 0 ? slope * sample.density : 0);
@@ -262,7 +263,7 @@ struct Distortion {
     const Real weight = weights[i];
     const Real by_middle = weight * (2 * so_far.weight - weight - total.weight);
     const Real by_length = weight * weight / 3;
-    slopes[i] = distortion_pull(so_far, total, weight, position, in.length(i));
+    slopes[i] = distortion_gradient(so_far, total, weight, position, in.length(i));
     slopes[in.samples + i] = by_middle - by_length;
     slopes[2 * in.samples + i] = by_middle + by_length;
   }

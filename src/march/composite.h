@@ -31,8 +31,8 @@ RAYGRID_HD Passage<Real> pass_through(Lanes lanes, Real optical_depth, Real ente
 // Takes the transmittance after the sample, the gradient of its weight, and `later`: the sum of
 // weight * the weight's gradient over the samples behind it.
 template <class Real>
-RAYGRID_HD Real optical_depth_gradient(Real after, Real pull, Real later) {
-  return after * pull - later;
+RAYGRID_HD Real optical_depth_gradient(Real after, Real by_weight, Real later) {
+  return after * by_weight - later;
 }
 
 // Inclusive prefix sums over a ray's samples, or their totals.
@@ -61,15 +61,15 @@ RAYGRID_HD Moments<Real> moments_from(Lanes lanes, int rank, Moments<Real> sums)
 
 // The distortion loss's derivative by one sample's weight.
 template <class Real>
-RAYGRID_HD Real distortion_pull(Moments<Real> so_far, Moments<Real> total, Real weight,
-                                Real position, Real length) {
+RAYGRID_HD Real distortion_gradient(Moments<Real> so_far, Moments<Real> total, Real weight,
+                                    Real position, Real length) {
   return 2 * (position * (2 * so_far.weight - total.weight) -
               (2 * so_far.position - total.position) + weight * length / 3);
 }
 
 // Over the samples behind one, the sum of weight * the distortion loss's derivative by that weight.
 template <class Real>
-RAYGRID_HD Real later_distortion_pull(Moments<Real> so_far, Moments<Real> total) {
+RAYGRID_HD Real later_distortion_gradient(Moments<Real> so_far, Moments<Real> total) {
   const Real across = so_far.weight * (total.position - so_far.position) -
                       so_far.position * (total.weight - so_far.weight);
   return 2 * (total.distortion - so_far.distortion - across);

@@ -4,15 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
-from raygrid._core.native import fake, ops
+from raygrid._core.native import fake
 
-for _name in ("field_gradients", "field_decay", "field_refit_exposures", "field_refresh_occupancy"):
-    fake(_name)(lambda *_: None)
+for _name in (
+    "field_gradients",
+    "field_draw_rays",
+    "field_trace_rays",
+    "field_finish_step",
+    "field_decay",
+    "field_refit_exposures",
+    "field_refresh_occupancy",
+):
+    fake(_name)(lambda **_: None)
 
 
 @fake("field_render")
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    names = (argument.name for argument in ops.field_render.default._schema.arguments)
-    named = dict(zip(names, arguments, strict=False))
-    size = named["rows"], named["width"]
-    return tuple(named["parameters"].new_empty(shape) for shape in ((*size, 3), size, size))
+def _(*, table: Tensor, rows: int, width: int, **_: Any) -> tuple[Tensor, ...]:
+    return tuple(table.new_empty(size) for size in ((rows, width, 3), (rows, width), (rows, width)))

@@ -1,171 +1,144 @@
-"""A radiance field and its renderer."""
+"""The built-in radiance field: Instant NGP's hash grid and networks (Mueller et al., 2022), in the
+contracted space of Mip-NeRF 360 (Barron et al., 2022)."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from raygrid._core.native import ops
-from raygrid.encoding.grid_layout import GridLayout, GridLevel, index_level, round_up, to_float32
-from raygrid.encoding.hash_grid import growth_between
-from raygrid.nerf.model.space import SceneSpace
+from raygrid._core.checks import autocast_dtype, working_dtype
+from raygrid._core.native import ops, refuse_forward_mode
+from raygrid.encoding.functions import spherical_harmonics
+from raygrid.encoding.grid_layout import GridLayout
+from raygrid.nerf.model.base import WHITE, Field, Render, Renderer, RenderRows  # noqa: F401
+from raygrid.nerf.model.config import FieldLayout
+from raygrid.nn.mlp import FusedMLP
 from raygrid.rendering.camera import Camera
 
-GRID_LEVELS = 8
-GRID_FEATURES = 4
-LAYER_SHAPES = ((64, 32), (16, 64), (64, 32), (64, 64), (3, 64))
-"""Density from the grid's features; then colour from density's 16 outputs and 16 harmonics."""
-WEIGHT_COUNT = sum(outputs * inputs for outputs, inputs in LAYER_SHAPES)
-WHITE = (1.0, 1.0, 1.0)
-_BAND_PIXELS = 2**21
+_LOG_DENSITY_RANGE = -20.0, 15.0
 
 
-def plan_levels(coarsest: float, finest: float, log2_table_size: int) -> tuple[GridLevel, ...]:
-    """Levels that hold every vertex, or else are hashed into a power of two of rows."""
-    growth = growth_between(coarsest, finest, GRID_LEVELS)
-    levels, first = [], 0
-    for level in range(GRID_LEVELS):
-        scale = float(round(coarsest * growth**level) - 1)
-        side = int(scale) + 2
-        rows = min(round_up(side**3, 8), 2**log2_table_size)
-        levels.append(index_level(3, to_float32(scale), side, range(first, first + rows)))
-        first += rows
-    return tuple(levels)
+class _FeatureGrid(nn.Module):
+    """A hash grid whose levels are given."""
+
+    def __init__(self, layout: GridLayout, device: torch.device | str | None) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.empty(layout.rows, layout.features, device=device))
+        self.levels, self.scales = layout.arguments()
+
+    def forward(self, positions: Tensor) -> Tensor:
+        refuse_forward_mode(positions, self.table)
+        dtype = autocast_dtype(self.table) or self.table.dtype
+        features: Tensor = ops.grid_gather(
+            positions, self.table, None, self.levels, self.scales, False, dtype
+        )
+        return features.flatten(1)
 
 
-@dataclass(frozen=True)
-class FieldShape:
-    """Lengths are in scene space."""
+class RadianceField(Field):
+    """The built-in model. Its parameters are `density_network.weights`, `colour_network.weights`
+    and `grid.table`. Like the operators that it is made of, it follows autocast.
 
-    levels: tuple[GridLevel, ...]
-    occupancy_resolution: int
-    step: float
-    cone: float
-    near: float
-
-    @property
-    def grid(self) -> GridLayout:
-        return GridLayout(3, GRID_FEATURES, self.levels)
-
-    @property
-    def parameter_count(self) -> int:
-        return WEIGHT_COUNT + self.grid.rows * GRID_FEATURES
-
-    def split(self, parameters: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Views of each layer's weights, and of the table."""
-        parts = parameters[:WEIGHT_COUNT].split([math.prod(shape) for shape in LAYER_SHAPES])
-        weights = [part.view(shape) for part, shape in zip(parts, LAYER_SHAPES, strict=True)]
-        return weights, parameters[WEIGHT_COUNT:].view(-1, GRID_FEATURES)
-
-    def initial_parameters(self, seed: int, device: torch.device | str = "cpu") -> Tensor:
-        generator = torch.Generator(device).manual_seed(seed)
-        parameters = torch.empty(self.parameter_count, device=device)
-        weights, table = self.split(parameters)
-        for weight in weights:
-            torch.nn.init.xavier_uniform_(weight, generator=generator)
-        table.uniform_(-1e-4, 1e-4, generator=generator)
-        return parameters
-
-
-class Render(NamedTuple):
-    colour: Tensor
-    """[height, width, 3]: sRGB in [0, 1], over the background."""
-    opacity: Tensor
-    """[height, width]"""
-    depth: Tensor
-    """[height, width]: distance along the ray in the capture's units, times the opacity."""
-
-
-class Renderer(Protocol):
-    """A field, alone or with meshes in it."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def space(self) -> SceneSpace: ...
-
-    def render(
-        self,
-        camera: Camera,
-        background: Sequence[float] = WHITE,
-        min_transmittance: float = 0.01,
-        out_device: torch.device | str | None = None,
-    ) -> Render: ...
-
-
-class RadianceField:
-    """All that rendering needs. `parameters` holds the layers' weights and then the grid's table,
-    and `bricks` is as in `OccupancyGrid`."""
+    Args:
+        layout: its architecture, fitted to a capture. A trained field has one as `field.layout`.
+        device: where its parameters are made.
+        seed: seeds their first values.
+    """
 
     def __init__(
-        self, space: SceneSpace, shape: FieldShape, parameters: Tensor, bricks: Tensor
+        self, layout: FieldLayout, device: torch.device | str | None = None, seed: int = 0
     ) -> None:
-        self.space, self.shape = space, shape
-        self.parameters, self.bricks = parameters, bricks
-        self.half_parameters = parameters.half() if parameters.is_cuda else None
-        cells = [space.levels, *[shape.occupancy_resolution] * 3]
-        self.arguments = (
-            parameters,
-            self.half_parameters,
-            *shape.grid.arguments(),
-            space.aabb,
-            cells,
-            shape.step,
-            shape.cone,
-            shape.near,
-            bricks,
-        )
-        """What every native operator on a field begins with."""
+        super().__init__(layout, device)
+        config = layout.config
+        if len(layout.grid_levels) != config.levels:
+            raise ValueError(
+                f"the layout has {len(layout.grid_levels)} levels, not {config.levels}"
+            )
+        encoded, seen = config.levels * config.features, config.latent + config.view_degree**2
+        # On "meta", the layers leave the global random numbers alone.
+        self.density_network = FusedMLP(
+            encoded, config.latent, config.width, config.density_layers, device="meta"
+        ).to_empty(device=self.device)
+        self.colour_network = FusedMLP(
+            seen, 3, config.width, config.colour_layers, device="meta"
+        ).to_empty(device=self.device)
+        self.grid = _FeatureGrid(layout.grid, self.device)
+        self._size = config.size
+        if self.device.type != "meta":
+            self._initialise(torch.Generator(self.device).manual_seed(seed))
+
+    def _initialise(self, generator: torch.Generator) -> None:
+        with torch.no_grad():
+            for weight, _ in (*self.density_network.layers(), *self.colour_network.layers()):
+                nn.init.xavier_uniform_(weight, generator=generator)
+            self.grid.table.uniform_(-1e-4, 1e-4, generator=generator)
 
     @property
-    def device(self) -> torch.device:
-        return self.parameters.device
+    def has_fused_kernels(self) -> bool:
+        """Whether the fused kernels compute what this field does. A subclass may differ."""
+        is_plain = type(self) is RadianceField and self.grid.table.dtype == torch.float32
+        return is_plain and self._size is not None
 
-    def to(self, device: torch.device | str) -> "RadianceField":
-        return RadianceField(
-            self.space, self.shape, self.parameters.to(device), self.bricks.to(device)
-        )
+    def evaluate(self, points: Tensor, directions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As `Field.evaluate`, at `points` and in `directions`."""
+        points = points.to(working_dtype(self.grid.table))
+        latent = self.density_network(self.grid(self.space.scene_to_unit(points)))
+        # The clamp bounds the value, and lets the gradient through.
+        raw = latent[:, 0].to(points.dtype)
+        density = (raw + (raw.clamp(*_LOG_DENSITY_RANGE) - raw).detach()).exp()
+        if self.space.contracted:
+            density = density / points.abs().amax(1).clamp_min(1)
+        if directions is None:
+            return density, density.new_empty(0, 3)
+        view = spherical_harmonics(directions.to(points.dtype), self.layout.config.view_degree)
+        colour = self.colour_network(torch.cat([latent, view.to(latent.dtype)], 1))
+        return density, colour.to(points.dtype).sigmoid()
 
-    def render(
-        self,
-        camera: Camera,
-        background: Sequence[float] = WHITE,
-        min_transmittance: float = 0.01,
-        out_device: torch.device | str | None = None,
-        far: Tensor | None = None,
-    ) -> Render:
-        """One sample a pixel, from a camera in the capture's own world.
-
-        Working memory is bounded, whatever the picture's size. The result is on `out_device`, or
-        else on the field's.
+    def native_arguments(
+        self, weights: Tensor | None = None, half_table: Tensor | None = None
+    ) -> dict[str, Any]:
+        """What every fused operator on a field takes.
 
         Args:
-            min_transmittance: a ray stops, and counts as opaque, once less light than this is left.
-            far: [height, width]: the distance along each ray, in the capture's units, at which it
-                ends. Infinity is no limit, and NaN gives the background.
+            weights: both networks' weights in one tensor, if the caller keeps them so.
+            half_table: a float16 copy of the table, which training on CUDA needs.
         """
-        row = self.space.camera_row(camera)
-        width, height = camera.width, camera.height
-        if far is not None and far.shape != (height, width):
-            raise ValueError(f"far must have shape {[height, width]}, not {list(far.shape)}")
-        rest = list(background), min_transmittance, self.space.scale
+        layout, space = self.layout, self.space
+        if weights is None:
+            networks = self.density_network, self.colour_network
+            weights = torch.cat([network.weights.detach() for network in networks])
+        return {
+            "size": self._size,
+            "weights": weights,
+            "table": self.grid.table.detach(),
+            "half_table": half_table,
+            "levels": self.grid.levels,
+            "scales": self.grid.scales,
+            "aabb": space.aabb,
+            "cells": [space.levels, *[layout.occupancy_resolution] * 3],
+            "step": layout.step,
+            "cone": layout.cone,
+            "near": layout.near,
+            "bricks": self.occupancy,
+        }
 
-        def render_rows(first: int, rows: int) -> Sequence[Tensor]:
-            ends = None if far is None else far[first : first + rows].detach().to(self.parameters)
-            return tuple(ops.field_render(*self.arguments, row, width, first, rows, *rest, ends))
-
-        device = self.device if out_device is None else out_device
-        band = max(_BAND_PIXELS // width, 1)
-        if height <= band:
-            return Render(*(part.to(device) for part in render_rows(0, height)))
-        sizes = (height, width, 3), (height, width), (height, width)
-        result = Render(*(torch.empty(size, device=device) for size in sizes))
-        for first in range(0, height, band):
-            rows = min(band, height - first)
-            for target, part in zip(result, render_rows(first, rows), strict=True):
-                target[first : first + rows] = part
-        return result
+    def _row_renderer(
+        self,
+        camera: Camera,
+        background: Sequence[float],
+        min_transmittance: float,
+        differentiable: bool,
+    ) -> RenderRows:
+        if differentiable or not self.has_fused_kernels:
+            return super()._row_renderer(camera, background, min_transmittance, differentiable)
+        arguments = self.native_arguments() | {
+            "camera": self.space.camera_row(camera),
+            "width": camera.width,
+            "background": list(background),
+            "min_transmittance": min_transmittance,
+            "depth_scale": self.space.scale,
+        }
+        return lambda first, rows, far: ops.field_render(
+            **arguments, first_row=first, rows=rows, far=far
+        )

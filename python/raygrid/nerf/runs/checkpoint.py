@@ -1,42 +1,44 @@
-"""The checkpoint file. docs/checkpoint.md describes the format."""
+"""What a checkpoint holds, by name. docs/checkpoint.md describes the format."""
 
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from raygrid.encoding.grid_layout import GridLevel
 from raygrid.nerf.cameras.views import rolled
-from raygrid.nerf.model.field import FieldShape, RadianceField
+from raygrid.nerf.model.base import Field
+from raygrid.nerf.model.config import FieldConfig, FieldLayout
+from raygrid.nerf.model.field import RadianceField
+from raygrid.nerf.model.module_field import FieldSource, ModuleField, as_field
 from raygrid.nerf.model.space import SceneSpace
+from raygrid.nerf.runs import capture_link
+from raygrid.nerf.runs.migration import from_version_1
+from raygrid.nerf.runs.tensor_file import parse_entry, read_tensor_file, write_tensor_file
 from raygrid.nerf.runtime.devices import lacking_memory
 from raygrid.nerf.runtime.errors import CheckpointError
-from raygrid.nerf.runtime.files import replacing
-from raygrid.nerf.training.exposure import EXPOSURE_WORDS, are_sound
+from raygrid.nerf.training.schedule import Budget
 from raygrid.nerf.training.settings import Settings
-from raygrid.nerf.training.trainer import Budget, StepFigures
 from raygrid.rendering.camera import Camera
 
 FILE_NAME = "checkpoint.safetensors"
-FORMAT = "raygrid-field"
-FORMAT_VERSION = 1
 _MAX_STEPS_ACROSS = 2**17
 _LONGEST_STEP = 256
+_LARGEST_LOG_GAIN = 4.0  # Twice what a fit can give.
+_DAMAGE = LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError
 
 
 @dataclass(frozen=True)
 class RunRecord:
     """How a field was trained, and how far."""
 
-    capture: str
+    capture: Path
+    """Where the capture is thought to be now."""
     downscale: int
     test_every: int
     settings: Settings
@@ -45,25 +47,38 @@ class RunRecord:
     seconds: float
     device: str
     held_out: bool = True
+    has_extra_loss: bool = False
 
     def __post_init__(self) -> None:
         counts = self.downscale - 1, self.test_every, self.steps
         if not all(isinstance(count, int) and count >= 0 for count in counts) or self.seconds < 0:
             raise ValueError("its record of the run has an impossible number")
-        if not isinstance(self.capture, str):
-            raise ValueError("its record of the run names no capture")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    field: RadianceField
+    """A run, as it was saved.
+
+    Attributes:
+        field: the trained field.
+        train_cameras: the training views' cameras, after downscaling.
+        test_cameras: the test views'.
+        record: how the field was trained.
+        state: `Trainer.state`; empty unless it was asked for.
+        train_turns: each training view's `Frame.turns`, or nothing if all are zero.
+        train_photos: each training photo's path relative to the capture. A run that was last saved
+            in format version 1 has none.
+        test_photos: the same for the test views.
+    """
+
+    field: Field
     train_cameras: list[Camera]
     test_cameras: list[Camera]
     record: RunRecord
     state: dict[str, Tensor]
-    """`Trainer.state`; empty unless it was asked for."""
     train_turns: Sequence[int] = ()
-    """Each training view's `Frame.turns`, or nothing if all are zero."""
+    train_photos: Sequence[str] = ()
+    test_photos: Sequence[str] = ()
 
     @property
     def upright_cameras(self) -> list[Camera]:
@@ -79,140 +94,192 @@ def checkpoint_path(run: str | Path) -> Path:
     return path if is_file else path / FILE_NAME
 
 
+def field_tensors(field: Field) -> dict[str, Tensor]:
+    tensors = field.state_dict()
+    if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"a checkpoint holds only tensors, and the field's {others[0]} is not one")
+    return tensors
+
+
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    field = checkpoint.field
-    tensors = {
-        "parameters": field.parameters,
-        "bricks": field.bricks,
-        "train_cameras": _pack_cameras(checkpoint.train_cameras),
-        "test_cameras": _pack_cameras(checkpoint.test_cameras),
-        **{f"training.{name}": tensor for name, tensor in checkpoint.state.items()},
+    field, record = checkpoint.field, checkpoint.record
+    groups = {
+        "field": field_tensors(field),
+        "train": _camera_tensors(checkpoint.train_cameras),
+        "test": _camera_tensors(checkpoint.test_cameras),
+        "training": checkpoint.state,
     }
     if any(checkpoint.train_turns):
-        tensors["train_turns"] = torch.tensor(checkpoint.train_turns, dtype=torch.uint8)
-    parts = {"space": field.space, "shape": field.shape, "run": checkpoint.record}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-    metadata |= {name: json.dumps(asdict(part)) for name, part in parts.items()}  # type: ignore[call-overload]
-    try:
-        with replacing(path) as partial:
-            save_file({name: tensor.cpu() for name, tensor in tensors.items()}, partial, metadata)
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path}: cannot write the checkpoint: {error}") from error
+        groups["train"]["turns"] = torch.tensor(checkpoint.train_turns, dtype=torch.uint8)
+    run = asdict(record)
+    del run["settings"]["config"]
+    run["capture"] = capture_link.portable_path(record.capture, path.parent)
+    run["capture_key"] = capture_link.remember(record.capture)
+    description = {"kind": "field", "config": asdict(field.layout), "run": run}
+    if isinstance(field, ModuleField):
+        description |= {"kind": "module", "module": type(field.module).__qualname__}
+    description["photos"] = {"train": checkpoint.train_photos, "test": checkpoint.test_photos}
+    tensors = {f"{group}.{k}": t for group, named in groups.items() for k, t in named.items()}
+    write_tensor_file(path, description, tensors)
 
 
 def load_checkpoint(
-    run: str | Path, device: torch.device | str = "cpu", with_state: bool = False
+    run: str | Path,
+    device: torch.device | str = "cpu",
+    with_state: bool = False,
+    *,
+    field: FieldSource | None = None,
 ) -> Checkpoint:
+    """Opens a run's field, cameras and record. The capture is not needed.
+
+    Args:
+        run: a run's folder, or its checkpoint.
+        device: where the field goes.
+        with_state: also reads what resuming needs.
+        field: for a run of your own module, what `train` was given. A checkpoint holds no code.
+    """
     path = checkpoint_path(run)
-    if not path.is_file():
-        raise CheckpointError(f"{path}: no such checkpoint")
+    version, metadata, tensors = read_tensor_file(path)
     try:
-        # safetensors reports every failure to open a file as its absence.
-        with path.open("rb") as opened, safe_open(_utf8_path(path, opened.fileno()), "pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            names = [n for n in file.keys() if with_state or not n.startswith("training.")]  # noqa: SIM118
-            # A copy is aligned, and outlives the file's replacement.
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-    except OSError as error:
-        raise CheckpointError(f"{path}: cannot read it: {error.strerror or error}") from None
-    except SafetensorError as error:
-        cause = f"truncated, damaged or not a checkpoint: {error}"
-        raise CheckpointError(f"{path}: {cause}") from None
+        if version == 1:
+            metadata, tensors = from_version_1(metadata, tensors)
+        layout = _read_layout(parse_entry(metadata["config"]), tensors["field.occupancy"])
+        if metadata["kind"] == "field":
+            loaded: Field = _read_radiance_field(layout, _group(tensors, "field"))
+        cameras = _read_cameras(_group(tensors, "train")), _read_cameras(_group(tensors, "test"))
+        record = _read_record(parse_entry(metadata["run"]), layout.config, path.parent)
+        views = _read_turns_and_names(metadata, tensors, cameras)
+    except _DAMAGE as error:
+        raise _damaged(path, error) from None
+    if metadata["kind"] == "module":
+        loaded = _read_module(path, metadata.get("module", ""), layout, tensors, field)
+    elif metadata["kind"] != "field":
+        kind = metadata["kind"][:40]
+        raise CheckpointError(f"{path}: this raygrid knows no scene of the kind {kind}; upgrade it")
+    elif field is not None and field is not RadianceField and type(field) is not RadianceField:
+        raise CheckpointError(f"{path}: the run has the built-in field; leave out `field`")
     try:
-        checkpoint = _assemble(metadata, tensors, with_state)
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        AttributeError,
-        RuntimeError,
-    ) as error:
-        if lacking_memory(error):
-            raise
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
-        raise CheckpointError(f"{path}: the checkpoint is damaged: {cause}") from None
-    return replace(checkpoint, field=checkpoint.field.to(device))
+        if isinstance(loaded, RadianceField):
+            loaded.render(cameras[0][0].resized(1, 1))  # The kernels check the rest.
+        state = _group(tensors, "training") if with_state else {}
+        if with_state:
+            _check_state(state, loaded, len(cameras[0]))
+    except _DAMAGE as error:
+        raise _damaged(path, error) from None
+    return Checkpoint(loaded.to(device).eval(), *cameras, record, state, *views)
 
 
-def _utf8_path(path: Path, descriptor: int) -> str:
-    """safetensors writes to any path, but opens only those that are UTF-8."""
-    is_utf8 = str(path) == str(path).encode(errors="replace").decode()
-    return str(path) if is_utf8 else f"/dev/fd/{descriptor}"
+def _damaged(path: Path, error: Exception) -> Exception:
+    if lacking_memory(error):
+        return error
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split("\n")[0]
+    return CheckpointError(f"{path}: the checkpoint is damaged: {cause}")
 
 
-def _check_format(path: Path, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise CheckpointError(f"{path}: not a raygrid checkpoint")
-    version = metadata.get("format_version", "")
-    if not version.isdecimal() or len(version) > 9 or int(version) < 1:
-        raise CheckpointError(f"{path}: the checkpoint is damaged: it has no format version")
-    if int(version) > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path}: the checkpoint has format version {version}, and this raygrid reads "
-            f"{FORMAT_VERSION}: upgrade raygrid"
-        )
+def _group(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
+    return {k.partition(".")[2]: t for k, t in tensors.items() if k.startswith(f"{group}.")}
 
 
-def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor], with_state: bool) -> Checkpoint:
-    space_values, shape_values, run = (_read_json(metadata[k]) for k in ("space", "shape", "run"))
-    space = SceneSpace(**space_values)
+def _require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise ValueError(f"{name} is not {dtype} of shape {list(shape)}")
+    if tensor.is_floating_point() and not tensor.isfinite().all():
+        raise ValueError(f"{name} has a number that is not finite")
+    return tensor
+
+
+def _read_layout(values: dict[str, Any], occupancy: Tensor) -> FieldLayout:
+    space = SceneSpace(**values["space"])
     if len(space.centre) != 3 or not min(space.scale, space.camera_distance) > 0:
         raise ValueError("its scene has no centre or no size")
     if type(space.levels) is not int:
         raise ValueError("its count of occupancy levels is not a whole number")
-    levels = tuple(GridLevel(**level) for level in shape_values["levels"])
-    shape = FieldShape(**shape_values | {"levels": levels})
-    side = shape.occupancy_resolution
-    expected: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {
-        "parameters": (torch.float32, (shape.parameter_count,)),
-        "bricks": (torch.int64, (space.levels * math.ceil(side / 4) ** 3,)),
-    }
-    if "train_turns" in tensors:
-        expected["train_turns"] = torch.uint8, (len(tensors["train_cameras"]),)
-    if with_state:
-        expected |= {
-            "training.first_moments": expected["parameters"],
-            "training.second_moments": expected["parameters"],
-            "training.density": (torch.float32, (space.levels, side, side, side)),
-            "training.figures": (torch.int32, (len(StepFigures._fields),)),
-        }
-    if "training.exposures" in tensors:
-        rows = len(tensors["train_cameras"])
-        expected["training.exposures"] = torch.float32, (rows, EXPOSURE_WORDS)
-    for name, (dtype, size) in expected.items():
-        if (tensors[name].dtype, tensors[name].shape) != (dtype, size):
-            raise ValueError(f"{name} is not {dtype} of shape {list(size)}")
-    if not tensors["parameters"].isfinite().all():
-        raise ValueError("its parameters are not all finite")
+    levels = tuple(GridLevel(**level) for level in values["grid_levels"])
+    parts = {"space": space, "config": FieldConfig(**values["config"]), "grid_levels": levels}
+    layout = FieldLayout(**values | parts)
+    words = space.levels * math.ceil(layout.occupancy_resolution / 4) ** 3
+    _require("occupancy", occupancy, torch.int64, words)
     # Rendering would seem to hang.
     extent = max(space.half_size) * 2.0**space.levels
-    if extent > _MAX_STEPS_ACROSS * max(shape.step, shape.cone * extent):
+    if extent > _MAX_STEPS_ACROSS * max(layout.step, layout.cone * extent):
         raise ValueError("its marching step is too short for its scene")
-    if shape.step > _LONGEST_STEP:
+    if layout.step > _LONGEST_STEP:
         raise ValueError("its marching step is too long for its scene")
-    field = RadianceField(space, shape, tensors["parameters"], tensors["bricks"])
-    cameras = _unpack_cameras(tensors["train_cameras"]), _unpack_cameras(tensors["test_cameras"])
-    field.render(cameras[0][0].resized(1, 1))  # The kernels check the rest.
-    if with_state:
-        _check_state(tensors)
-    settings, budget = _read_settings(run["settings"]), Budget(**_known(Budget, run["budget"]))
-    record = replace(RunRecord(**_known(RunRecord, run)), settings=settings, budget=budget)
-    state = {name.split(".")[1]: tensors[name] for name in expected if "." in name}
-    turns = (tensors["train_turns"] % 4).tolist() if "train_turns" in tensors else ()
-    return Checkpoint(field, *cameras, record, state, turns)
+    return layout
 
 
-def _check_state(tensors: dict[str, Tensor]) -> None:
-    figures = StepFigures.read(tensors["training.figures"])
-    moments = tensors["training.first_moments"], tensors["training.second_moments"]
-    counts_hold = 0 <= figures.skipped_steps <= figures.step < 2**31 - 1 and figures.ray_count > 0
-    counts_hold &= 0 < figures.loss_scale < math.inf
-    if not (counts_hold and all(m.isfinite().all() for m in moments) and moments[1].min() >= 0):
+def _read_radiance_field(layout: FieldLayout, tensors: dict[str, Tensor]) -> RadianceField:
+    # On "meta", a damaged config cannot ask for more memory than the file holds.
+    field = RadianceField(layout, "meta")
+    wanted = field.state_dict()
+    checked = {k: _require(k, tensors[k], like.dtype, *like.shape) for k, like in wanted.items()}
+    field.load_state_dict(checked, assign=True)
+    return field
+
+
+def _read_module(
+    path: Path,
+    name: str,
+    layout: FieldLayout,
+    tensors: dict[str, Tensor],
+    source: FieldSource | None,
+) -> Field:
+    if source is None:
+        cause = f"the run's field is a {name[:80]}, whose code a checkpoint does not hold"
+        raise CheckpointError(f"{path}: {cause}; pass it as `field`")
+    field = as_field(source.module if isinstance(source, ModuleField) else source, layout, "cpu")
+    try:
+        field.load_state_dict(_group(tensors, "field"))
+    except RuntimeError as error:
+        cause = " ".join(str(error).split("\n")[1:2]).strip()
+        raise CheckpointError(
+            f"{path}: the run's {name[:80]} does not fit this one: {cause}"
+        ) from None
+    return field
+
+
+def _read_record(run: dict[str, Any], config: FieldConfig, folder: Path) -> RunRecord:
+    if not isinstance(run["capture"], str):
+        raise ValueError("its record of the run names no capture")
+    parts = {
+        "capture": capture_link.locate(run["capture"], run.get("capture_key", ""), folder),
+        "settings": replace(_read_settings(run["settings"]), config=config),
+        "budget": Budget(**_known(Budget, run["budget"])),
+    }
+    return RunRecord(**_known(RunRecord, run) | parts)
+
+
+def _read_turns_and_names(
+    metadata: dict[str, str], tensors: dict[str, Tensor], cameras: Sequence[list[Camera]]
+) -> tuple[Sequence[int], Sequence[str], Sequence[str]]:
+    turns = tensors.get("train.turns")
+    quarters = () if turns is None else _require("turns", turns, torch.uint8, len(cameras[0])) % 4
+    photos = parse_entry(metadata.get("photos", "{}"))
+    names = photos.get("train", ()), photos.get("test", ())
+    for own, split in zip(names, cameras, strict=True):
+        if len(own) not in (0, len(split)) or not all(isinstance(name, str) for name in own):
+            raise ValueError("its photos' names do not match its cameras")
+    return list(map(int, quarters)), *names
+
+
+def _check_state(state: dict[str, Tensor], field: Field, photos: int) -> None:
+    side = field.layout.occupancy_resolution
+    shapes = {"occupancy_density": (field.space.levels, side, side, side), "loss_scale": ()}
+    for name, parameter in field.named_parameters():
+        for moments in ("first_moments", "second_moments") if parameter.requires_grad else ():
+            shapes[f"{moments}.{name}"] = parameter.shape
+    if "exposure.gain" in state:
+        shapes |= {f"exposure.{name}": (photos, 3) for name in ("gain", "slope", "curvature")}
+    for name, shape in shapes.items():
+        _require(name, state[name], torch.float32, *shape)
+    counters = "step", "ray_count", "skipped_steps"
+    step, ray_count, skipped = (int(_require(k, state[k], torch.int32)) for k in counters)
+    squares = [state[k] for k in shapes if k.startswith(("second_moments.", "exposure.curvature"))]
+    holds = 0 <= skipped <= step < 2**31 - 1 and ray_count > 0 and state["loss_scale"] > 0
+    holds = holds and not any((tensor < 0).any() for tensor in squares)
+    gains = state.get("exposure.gain", torch.ones(1))
+    if not (holds and (gains.log().abs() < _LARGEST_LOG_GAIN).all()):
         raise ValueError("its training state has an impossible number")
-    if (exposures := tensors.get("training.exposures")) is not None and not are_sound(exposures):
-        raise ValueError("its exposures have an impossible number")
 
 
 def _known(kind: type, values: dict[str, Any]) -> dict[str, Any]:
@@ -240,39 +307,25 @@ def _same_form(value: Any, default: Any) -> bool:
     return type(value) is (int if default is None else type(default))
 
 
-def _read_json(text: str) -> Any:
-    def finite(number: str) -> float:
-        if not math.isfinite(float(number)):
-            raise ValueError(f"its description holds {number[:40]}")
-        return float(number)
-
-    def with_tuples(values: dict[str, Any]) -> dict[str, Any]:
-        return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
-
-    def whole(number: str) -> int | float:
-        return int(number) if abs(int(number)) < 2**63 else finite(number)
-
-    numbers: dict[str, Any] = {"parse_constant": finite, "parse_float": finite, "parse_int": whole}
-    return json.loads(text, object_hook=with_tuples, **numbers)
+def _camera_tensors(cameras: Sequence[Camera]) -> dict[str, Tensor]:
+    lenses = torch.tensor([camera.full_lens() for camera in cameras], dtype=torch.float64)
+    return {
+        "camera_to_world": torch.stack([camera.camera_to_world[:3] for camera in cameras]),
+        "size": torch.tensor([(camera.width, camera.height) for camera in cameras]),
+        "intrinsics": lenses[:, :4],
+        "distortion": lenses[:, 4:10],
+        "fisheye": torch.tensor([camera.fisheye for camera in cameras]),
+    }
 
 
-def _pack_cameras(cameras: list[Camera]) -> Tensor:
-    rows = [
-        [*c.camera_to_world[:3].flatten().tolist(), c.width, c.height, *c.full_lens()]
-        for c in cameras
-    ]
-    columns = 25 if any(camera.fisheye for camera in cameras) else 23
-    return torch.tensor(rows, dtype=torch.float64).view(len(cameras), 25)[:, :columns].contiguous()
-
-
-def _unpack_cameras(rows: Tensor) -> list[Camera]:
-    if rows.dim() != 2 or rows.shape[1] not in (23, 25) or len(rows) == 0:
-        raise ValueError("its cameras are not rows of 23 numbers, or of 25")
+def _read_cameras(tensors: dict[str, Tensor]) -> list[Camera]:
+    poses = tensors["camera_to_world"]
+    if len(poses) == 0:
+        raise ValueError("it has no cameras")
+    columns = (tensors[name].tolist() for name in ("size", "intrinsics", "distortion", "fisheye"))
     cameras = []
-    for row in rows:
-        width, height, fx, fy, cx, cy, *lens = row[12:].tolist()
-        fisheye = any(lens[6:])
-        distortion = tuple(lens[: 5 + fisheye])
-        pose = row[:12].unflatten(0, (3, -1))
-        cameras.append(Camera(pose, int(width), int(height), fx, fy, cx, cy, distortion, fisheye))
+    for pose, (width, height), lens, distortion, fisheye in zip(poses, *columns, strict=True):
+        fx, fy, cx, cy = lens
+        own = tuple(distortion[: 5 + bool(fisheye)])
+        cameras.append(Camera(pose, int(width), int(height), fx, fy, cx, cy, own, bool(fisheye)))
     return cameras

@@ -7,17 +7,11 @@ import torch
 from torch import Tensor
 
 from raygrid._core.native import ops
+from raygrid._core.structs import Structs
 from raygrid.nerf.runtime.ranks import Ranks
 
-EXPOSURE_WORDS = 9
-"""The native PhotoExposure: three gains, three slopes and three curvatures."""
-# Twice what a fit can give.
-_LARGEST_LOG_GAIN = 4.0
-
-
-def are_sound(table: Tensor) -> bool:
-    gains_hold = (table[:, :3].log().abs() < _LARGEST_LOG_GAIN).all()
-    return bool(gains_hold and table.isfinite().all() and (table[:, 6:] >= 0).all())
+_SUMS = "slope", "curvature"
+EXPOSURE_MEMBERS = "gain", *_SUMS
 
 
 class Exposures:
@@ -27,22 +21,24 @@ class Exposures:
         self, count: int, own_rows: Sequence[int], device: torch.device, ranks: Ranks
     ) -> None:
         self._ranks = ranks
-        self._own_rows = torch.tensor(own_rows, device=device)
-        self.table = torch.zeros(count, EXPOSURE_WORDS, device=device)
-        self.table[:, :3] = 1
-        self.own = self.table[self._own_rows] if ranks.joined else self.table
+        self.own_rows = torch.tensor(own_rows, device=device)
+        self.table = Structs.of("PhotoExposure", device, count, gain=1)
+        self.own = self.table.rows(self.own_rows) if ranks.joined else self.table
 
     def share_out(self) -> None:
         """Follows a change to `table`."""
         if self._ranks.joined:
-            self.own.copy_(self.table[self._own_rows])
+            self.own.data.copy_(self.table.data[self.own_rows])
 
     def refit(self, learning_rate: Tensor, scale: float) -> None:
         """Takes `learning_rate * scale` of a Gauss-Newton step, and empties the sums."""
         if self._ranks.joined:
-            sums = self.table[:, 3:]
-            pooled = sums.new_zeros(sums.shape).index_copy_(0, self._own_rows, self.own[:, 3:])
+            own = torch.stack([self.own[name] for name in _SUMS], 1)
+            pooled = own.new_zeros(len(self.table), 2, 3).index_copy_(0, self.own_rows, own)
             self._ranks.add_up(pooled)
-            sums.copy_(pooled)
-        ops.field_refit_exposures(self.table, learning_rate, scale)
+            for name, sums in zip(_SUMS, pooled.unbind(1), strict=True):
+                self.table[name].copy_(sums)
+        ops.field_refit_exposures(
+            exposures=self.table.data, learning_rate=learning_rate, scale=scale
+        )
         self.share_out()

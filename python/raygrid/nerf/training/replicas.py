@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from raygrid._core.structs import Structs
 from raygrid.nerf.data.photos import PhotoSet
 from raygrid.nerf.runtime.ranks import Ranks
-
-_STEP, _SKIPPED_STEPS = 0, 2  # In the native TrainingState.
-_ADAM_STEP, _GRADIENT_SCALE = 1, 2  # In the native AdamControl.
+from raygrid.nerf.training.parameters import FlatParameters
 
 
 class PooledPhotos(PhotoSet):
@@ -38,20 +37,18 @@ class GradientExchange:
         weight: this rank's share of the photos.
     """
 
-    def __init__(self, ranks: Ranks, parameters: Tensor, weight: float) -> None:
-        self._ranks, self._weight = ranks, weight
-        self._message = parameters.new_zeros(len(parameters) + 1)
-        self.gradients, self._overflows = self._message[:-1], self._message[-1]
+    def __init__(self, ranks: Ranks, parameters: FlatParameters, weight: float) -> None:
+        self._ranks, self._parameters, self._weight = ranks, parameters, weight
 
-    def combine(self, control: Tensor, figures: Tensor) -> None:
+    def combine(self, control: Structs, state: Structs) -> None:
         """Never waits for a GPU. A step that overflowed on one rank is skipped on all."""
-        scale = control[_GRADIENT_SCALE]
-        own_overflow = scale == 0
+        scale, message = control["gradient_scale"], self._parameters.message
+        own_overflow, overflows = scale == 0, message[-1:]
         # Ranks differ in their ray counts and loss scales.
-        self.gradients.mul_(scale * self._weight)
-        self._overflows.copy_(own_overflow)
-        self._ranks.add_up(self._message)
-        usable = self._overflows == 0
+        self._parameters.gradients.mul_(scale * self._weight)
+        overflows.copy_(own_overflow)
+        self._ranks.add_up(message)
+        usable = overflows == 0
         scale.copy_(usable)
-        figures[_SKIPPED_STEPS].add_(~(usable | own_overflow))
-        control[_ADAM_STEP].copy_(torch.sub(figures[_STEP], figures[_SKIPPED_STEPS]))
+        state["skipped_steps"].add_(~(usable | own_overflow))
+        control["step"].copy_(state["step"] - state["skipped_steps"])

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from raygrid._core.structs import Structs
 from raygrid.nerf.data.photos import PhotoSet
 from raygrid.nerf.model.space import SceneSpace
 
-_FY, _CY = 13, 15
 # Left on a GPU for the step's scratch, its graph, rendering and the allocator's rounding.
 _RESERVE_BYTES = 3 * 2**29
 
@@ -27,9 +27,8 @@ def room_for_photos(device: torch.device) -> int | None:
 class ResidentPhotos:
     """The buffers that a step draws its rays from. Their addresses never change.
 
-    If the photos exceed `limit` bytes, the buffers hold every `stride`-th row of each, which is
-    itself a photo, with a squeezed lens. A step thus still draws evenly from all the views, and
-    `rotate` moves the photos on to their other rows, one photo after another.
+    If the photos exceed `limit` bytes, the buffers hold every `stride`-th row of each. A step thus
+    still draws evenly from all the views, and `rotate` moves the photos on to their other rows, one photo after another.
 
     Args:
         pixels_a_step: how many pixels `rotate` replaces for each step.
@@ -44,22 +43,25 @@ class ResidentPhotos:
         pixels_a_step: int,
     ) -> None:
         self._photos, self._pixels_a_step = photos, pixels_a_step
-        self._rows = [space.camera_row(camera) for camera in photos.cameras]
-        self.cameras = torch.tensor(self._rows).to(device)
+        self.cameras = torch.tensor([space.camera_row(c) for c in photos.cameras]).to(device)
         self.stride = _least_stride(photos, limit)
         self._swaps: int | None = None
         if self.stride == 1:
-            self.shapes, self.pixels = photos.shapes.to(device), photos.pixels.to(device)
+            firsts, widths, heights = photos.shapes.numpy().T
+            whole = {"first_pixel": firsts, "width": widths, "count": heights, "row_stride": 1}
+            self.rows = Structs.of("PhotoRows", device, len(photos), **whole)
+            self.pixels = photos.pixels.to(device)
             return
         sizes = _share_sizes(photos, self.stride)
         self._firsts = (sizes.cumsum(0) - sizes).tolist()
-        self.shapes = torch.zeros_like(photos.shapes, device=device)
+        self.rows = Structs.of("PhotoRows", device, len(photos))
         self.pixels = photos.pixels.new_empty(int(sizes.sum()), photos.channels, device=device)
         self.rotate(0)
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.cameras, self.shapes, self.pixels
+    def arguments(self) -> dict[str, Tensor]:
+        """For the native operators."""
+        return {"cameras": self.cameras, "photo_rows": self.rows.data, "pixels": self.pixels}
 
     def rotate(self, step: int) -> None:
         """Queues the copies that are due by `step`. What is held depends on that alone, so a
@@ -80,12 +82,11 @@ class ResidentPhotos:
         first_row = turn % stride
         share = photo[first_row::stride]
         height, width = share.shape[:2]
-        camera, first = list(self._rows[index]), self._firsts[index]
-        camera[_FY] /= stride
-        camera[_CY] = (camera[_CY] - first_row - 0.5) / stride + 0.5
+        first = self._firsts[index]
         _send(share, self.pixels[first : first + height * width].view(share.shape))
-        _send(torch.tensor(camera), self.cameras[index])
-        _send(torch.tensor([first, width, height]), self.shapes[index])
+        held = {"width": width, "count": height, "first_row": first_row, "row_stride": stride}
+        rows = Structs.of("PhotoRows", "cpu", first_pixel=first, **held)
+        _send(rows.data[0], self.rows.data[index])
 
 
 def _send(values: Tensor, target: Tensor) -> None:

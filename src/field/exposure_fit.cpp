@@ -1,41 +1,10 @@
-// What follows each round of training steps: weight decay, and the fit of the photos' exposures.
+// Refits each photo's exposure and white balance from the sums that the training steps keep.
 
 #include "common/for_each.h"
-#include "common/scalar.h"
 #include "raygrid/field.h"
 
 namespace raygrid {
 namespace {
-
-static_assert(kFieldWeights % kFieldFeatures == 0);
-
-struct FindKeptShares {
-  const float* learning_rate;
-  DecayRates rates;
-  float* kept;  // Of a weight, and of a feature.
-
-  RAYGRID_HD void operator()(int64_t part) const {
-    kept[part] = std::exp(-*learning_rate * (part == 0 ? rates.weights : rates.table));
-  }
-};
-
-struct ShrinkRow {
-  const float* kept;
-  float* parameters;
-  Half* half_parameters;
-
-  RAYGRID_HD void operator()(int64_t row) const {
-    const int64_t at = row * kFieldFeatures;
-    const float share = kept[at < kFieldWeights ? 0 : 1];
-    auto values = load_packet<kFieldFeatures>(parameters + at);
-    for (int i = 0; i < kFieldFeatures; ++i) values[i] *= share;
-    store_packet(parameters + at, values);
-    if (half_parameters == nullptr) return;
-    Packet<Half, kFieldFeatures> rounded;
-    for (int i = 0; i < kFieldFeatures; ++i) rounded[i] = Half(values[i]);
-    store_packet(half_parameters + at, rounded);
-  }
-};
 
 // Each channel of each photo is an item, photos varying fastest.
 struct ExposureFit {
@@ -94,16 +63,6 @@ struct StoreGain : ExposureFit {
 };
 
 }  // namespace
-
-void field_decay(Context& context, const float* learning_rate, DecayRates rates, int64_t count,
-                 float* parameters, void* half_parameters) {
-  require(count >= kFieldWeights && count % kFieldFeatures == 0, count,
-          " parameters are not a field's weights and whole rows of its table");
-  auto* kept = context.scratch<float>(2);
-  for_each(context, 2, FindKeptShares{learning_rate, rates, kept});
-  for_each(context, count / kFieldFeatures,
-           ShrinkRow{kept, parameters, static_cast<Half*>(half_parameters)});
-}
 
 void field_refit_exposures(Context& context, const float* learning_rate, float scale, int64_t count,
                            PhotoExposure* exposures) {

@@ -1,0 +1,157 @@
+// A field's training step, and what follows each round of steps.
+#include "field_model.h"
+#include "structs.h"
+
+namespace raygrid::binding {
+namespace {
+
+RAYGRID_DESCRIBE(AdamControl, RAYGRID_MEMBER(learning_rate), RAYGRID_MEMBER(step),
+                 RAYGRID_MEMBER(gradient_scale));
+RAYGRID_DESCRIBE(PhotoRows, RAYGRID_MEMBER(first_pixel), RAYGRID_MEMBER(width),
+                 RAYGRID_MEMBER(count), RAYGRID_MEMBER(first_row), RAYGRID_MEMBER(row_stride));
+RAYGRID_DESCRIBE(PhotoExposure, RAYGRID_MEMBER(gain), RAYGRID_MEMBER(slope),
+                 RAYGRID_MEMBER(curvature));
+RAYGRID_DESCRIBE(TrainingState, RAYGRID_MEMBER(step), RAYGRID_MEMBER(ray_count),
+                 RAYGRID_MEMBER(skipped_steps), RAYGRID_MEMBER(loss_scale), RAYGRID_MEMBER(rays),
+                 RAYGRID_MEMBER(dropped_rays), RAYGRID_MEMBER(samples), RAYGRID_MEMBER(loss),
+                 RAYGRID_MEMBER(squared_error));
+RAYGRID_DESCRIBE(StepSums, RAYGRID_MEMBER(samples), RAYGRID_MEMBER(dropped_rays),
+                 RAYGRID_MEMBER(overflowed), RAYGRID_MEMBER(loss), RAYGRID_MEMBER(squared_error));
+RAYGRID_DESCRIBE(TrainingRay, RAYGRID_MEMBER(origin), RAYGRID_MEMBER(direction),
+                 RAYGRID_MEMBER(background), RAYGRID_MEMBER(target), RAYGRID_MEMBER(jitter),
+                 RAYGRID_MEMBER(photo), RAYGRID_MEMBER(pixel), RAYGRID_MEMBER(kept),
+                 RAYGRID_MEMBER(samples), RAYGRID_MEMBER(far));
+
+#define RAYGRID_PHOTO_ARGUMENTS \
+  "Tensor cameras, Tensor photo_rows, Tensor pixels, Tensor(a!) state, Tensor(b!) rays, int seed"
+
+Photos read_photos(Call& call) {
+  const View cameras = call.input("cameras", {kFloat}, {kAny, kCameraSize});
+  const View pixels = call.input("pixels", {ScalarType::Byte}, {kAny, kAny});
+  expect(cameras.size(0) <= 1 << 24, "too many cameras");
+  return {static_cast<int>(cameras.size(0)),
+          static_cast<int>(pixels.size(1)),
+          cameras.data<float>(),
+          input_structs<PhotoRows>(call, "photo_rows", cameras.size(0)),
+          pixels.data<uint8_t>(),
+          pixels.size(0)};
+}
+
+TrainingState* read_state(Call& call) {
+  return mutated_structs<TrainingState>(call, "state").data<TrainingState>();
+}
+
+AdamControl* read_control(Call& call) {
+  return mutated_structs<AdamControl>(call, "control").data<AdamControl>();
+}
+
+View read_rays(Call& call) {
+  View rays = mutated_structs<TrainingRay>(call, "rays", kAny);
+  expect(rays.size(0) <= 1 << 24, "too many rays");
+  return rays;
+}
+
+// Each loss term adds its own settings.
+std::string step_schema(const std::string& name, const std::string& more) {
+  std::string schema = name + "(*, " RAYGRID_FIELD_ARGUMENTS
+                              ", Tensor bricks, " RAYGRID_PHOTO_ARGUMENTS
+                              ", int sample_budget, int sample_capacity, float min_transmittance, "
+                              "float camera_distance, float damping_distance";
+  for (const std::string_view setting : loss_setting_names()) (schema += ", float ") += setting;
+  return schema + more + ") -> ()";
+}
+
+TrainingSettings read_settings(const Call& call, const View& rays) {
+  TrainingSettings settings{static_cast<uint64_t>(call.integer("seed")),
+                            call.int32("sample_budget"),
+                            call.int32("sample_capacity"),
+                            static_cast<int>(rays.size(0)),
+                            call.float32("min_transmittance"),
+                            call.float32("camera_distance"),
+                            call.float32("damping_distance"),
+                            {}};
+  for (const auto name : loss_setting_names()) settings.losses.push_back(call.float32(name));
+  return settings;
+}
+
+void loss_settings(Call& call) {
+  std::string names;
+  for (const std::string_view name : loss_setting_names()) (names += name) += ' ';
+  call.result(names);
+}
+const Operator<loss_settings> kLossSettings("field_loss_settings() -> str");
+
+void gradients(Call& call) {
+  const FieldModel model = read_field(call);
+  const int64_t count = model.config.weight_count() + model.table_rows * model.config.features;
+  const View rays = read_rays(call);
+  Photos photos = read_photos(call);
+  photos.exposures =
+      mutated_structs<PhotoExposure>(call, "exposures", photos.count).data<PhotoExposure>();
+  field_gradients(call, model, photos, read_settings(call, rays), read_state(call),
+                  read_control(call), rays.data<TrainingRay>(),
+                  call.mutated("gradients", {kFloat}, {count}).data<float>());
+}
+const Operator<gradients> kGradients(step_schema(
+    "field_gradients", ", Tensor(c!) control, Tensor(d!) gradients, Tensor(e!) exposures"));
+
+void trace(Call& call) {
+  const View rays = read_rays(call);
+  field_trace_rays(call, read_field(call), read_photos(call), read_settings(call, rays),
+                   read_state(call), rays.data<TrainingRay>());
+}
+const Operator<trace> kTrace(step_schema("field_trace_rays", ""));
+
+void draw(Call& call) {
+  const View rays = read_rays(call);
+  field_draw_rays(call, read_photos(call), static_cast<uint64_t>(call.integer("seed")),
+                  read_state(call), static_cast<int>(rays.size(0)), rays.data<TrainingRay>());
+}
+const Operator<draw> kDraw("field_draw_rays(*, " RAYGRID_PHOTO_ARGUMENTS ") -> ()");
+
+void finish(Call& call) {
+  field_finish_step(call, input_structs<StepSums>(call, "sums"), call.int32("sample_budget"),
+                    call.int32("max_rays"), read_state(call), read_control(call));
+}
+const Operator<finish> kFinish(
+    "field_finish_step(*, Tensor sums, int sample_budget, int max_rays, Tensor(a!) state, "
+    "Tensor(b!) control) -> ()");
+
+const float* read_learning_rate(Call& call) {
+  return call.input("learning_rate", {kFloat}, {1}).data<float>();
+}
+
+void decay(Call& call) {
+  const View parameters = call.mutated("parameters", {kFloat}, {kAny});
+  const int64_t count = parameters.size(0);
+  field_decay(call, read_learning_rate(call), call.float32("rate"), count, parameters.data<float>(),
+              call.mutated("half_parameters", {ScalarType::Half}, {count}).data<void>());
+}
+const Operator<decay> kDecay(
+    "field_decay(*, Tensor(a!) parameters, Tensor(b!)? half_parameters, Tensor learning_rate, "
+    "float rate) -> ()");
+
+void refit(Call& call) {
+  const View exposures = mutated_structs<PhotoExposure>(call, "exposures", kAny);
+  field_refit_exposures(call, read_learning_rate(call), call.float32("scale"), exposures.size(0),
+                        exposures.data<PhotoExposure>());
+}
+const Operator<refit> kRefit(
+    "field_refit_exposures(*, Tensor(a!) exposures, Tensor learning_rate, float scale) -> ()");
+
+void refresh(Call& call) {
+  FieldModel model = read_field(call);
+  model.bricks = call.mutated("bricks", {ScalarType::Long}, {kAny}).data<uint64_t>();
+  const RefreshSettings settings{static_cast<uint64_t>(call.integer("seed")), call.float32("decay"),
+                                 call.float32("threshold"), call.int32("warmup_steps"),
+                                 call.int32("empty_period")};
+  field_refresh_occupancy(call, model, settings, input_structs<TrainingState>(call, "state"),
+                          read_density(call, model.occupancy).data<float>());
+}
+const Operator<refresh> kRefresh("field_refresh_occupancy(*, " RAYGRID_FIELD_ARGUMENTS
+                                 ", Tensor(a!) bricks, Tensor(b!) density, Tensor state, int seed, "
+                                 "float decay, float threshold, "
+                                 "int warmup_steps, int empty_period) -> ()");
+
+}  // namespace
+}  // namespace raygrid::binding

@@ -1,0 +1,38 @@
+"""How a run finds its capture again, with no absolute path in the files that people share."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def portable_path(capture: Path, folder: Path) -> str:
+    """The way from a run's folder to its capture. If that would spell out the capture's whole
+    path, or the user's home, it is the capture's name alone."""
+    capture, folder = capture.parent.resolve() / capture.name, folder.resolve()
+    shared, home = Path(os.path.commonpath([capture, folder])), Path(os.path.expanduser("~"))
+    names_home = capture.is_relative_to(home) and not shared.is_relative_to(home)
+    return (
+        capture.name if names_home or shared == shared.parent else os.path.relpath(capture, folder)
+    )
+
+
+def remember(capture: Path) -> str:
+    """Notes the capture's path in the user's cache, and returns the key to it."""
+    key = hashlib.sha256(os.fsencode(capture)).hexdigest()[:32]
+    with suppress(OSError):
+        _entry(key).parent.mkdir(parents=True, exist_ok=True)
+        _entry(key).symlink_to(capture)
+    return key
+
+
+def locate(portable: str, key: str, folder: Path) -> Path:
+    """Where the capture was when the run was saved on this machine, or else relative to it."""
+    if key.isalnum() and os.path.exists(_entry(key)):
+        return _entry(key).readlink()
+    return Path(os.path.normpath(folder.resolve() / portable))
+
+
+def _entry(key: str) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "raygrid", "captures", key)

@@ -1,0 +1,103 @@
+// The training step's entry points, and its parts that are the same on both devices.
+#include "field/training.h"
+
+#include "common/for_each.h"
+
+namespace raygrid {
+namespace {
+
+struct DrawRay {
+  RaySampler sampler;
+  const TrainingState* state;
+  int first;  // The step's rays below this are left as they are.
+  TrainingRay* rays;
+
+  RAYGRID_HD void operator()(int64_t id) const {
+    if (id >= greater(state->ray_count, 1)) {
+      rays[id] = {};
+    } else if (id >= first) {
+      rays[id] = sampler.draw(state->step, static_cast<int>(id));
+    }
+  }
+};
+
+struct FinishStep {
+  StepPlan plan;
+  const StepSums* sums;
+  AdamControl* control;
+
+  RAYGRID_HD void operator()(int64_t /*only*/) const { plan.finish(*sums, *control); }
+};
+
+const StepSums* fused_step(Context& context, const FieldModel& model, const Training& training,
+                           float* gradients) {
+  RAYGRID_RETURN_ON_CUDA(context, fused_step_cuda(context, model, training, gradients));
+  return fused_step_cpu(context, model, training, gradients);
+}
+
+}  // namespace
+
+void validate(const Photos& photos) {
+  require(photos.count > 0 && photos.pixel_count > 0, "there are no photos to train on");
+  require(photos.channels == 3 || photos.channels == 4, "pixels must have 3 or 4 channels");
+}
+
+std::vector<std::string_view> loss_setting_names() {
+  std::vector<std::string_view> names;
+  Losses{}.each_setting([&](std::string_view name, float& /*value*/) { names.push_back(name); });
+  return names;
+}
+
+Training::Training(const FieldModel& model, const Photos& photos, const TrainingSettings& settings,
+                   TrainingState* state, TrainingRay* step_rays)
+    : field(model),
+      sampler{photos, settings.seed},
+      plan{state, settings.sample_budget, settings.max_rays},
+      losses{},
+      rays(step_rays),
+      sample_capacity(settings.sample_capacity),
+      min_transmittance(settings.min_transmittance),
+      camera_distance(settings.camera_distance),
+      damping_distance(settings.damping_distance) {
+  validate(photos);
+  require(settings.sample_budget > 0 && sample_capacity >= kTile && sample_capacity <= 1 << 26 &&
+              settings.max_rays > 0,
+          "the sample budget and ray limit must be positive, and the capacity 16 to 2^26");
+  require(min_transmittance >= 0 && min_transmittance < 1,
+          "min_transmittance must be at least 0 and below 1");
+  require(settings.losses.size() == loss_setting_names().size(),
+          "losses must have a number for each of loss_setting_names()");
+  auto given = settings.losses.begin();
+  losses.each_setting([&](std::string_view /*name*/, float& value) { value = *given++; });
+}
+
+void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
+                     const TrainingSettings& settings, TrainingState* state, AdamControl* control,
+                     TrainingRay* rays, float* gradients) {
+  const Training training(model, photos, settings, state, rays);
+  const StepSums* sums = fused_step(context, model, training, gradients);
+  for_each(context, 1, FinishStep{training.plan, sums, control});
+}
+
+void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
+                     const TrainingState* state, int max_rays, TrainingRay* rays) {
+  validate(photos);
+  for_each(context, max_rays, DrawRay{{photos, seed}, state, 0, rays});
+}
+
+void field_trace_rays(Context& context, const FieldModel& model, const Photos& photos,
+                      const TrainingSettings& settings, TrainingState* state, TrainingRay* rays) {
+  Photos unfitted = photos;
+  unfitted.exposures = nullptr;
+  const Training training(model, unfitted, settings, state, rays);
+  fused_step(context, model, training, nullptr);
+  for_each(context, settings.max_rays, DrawRay{training.sampler, state, settings.max_rays, rays});
+}
+
+void field_finish_step(Context& context, const StepSums* sums, int sample_budget, int max_rays,
+                       TrainingState* state, AdamControl* control) {
+  require(sample_budget > 0 && max_rays > 0, "the sample budget and ray limit must be positive");
+  for_each(context, 1, FinishStep{{state, sample_budget, max_rays}, sums, control});
+}
+
+}  // namespace raygrid
