@@ -69,6 +69,7 @@ class Checkpoint:
         train_photos: each training photo's path relative to the capture. A run that was last saved
             in format version 1 has none.
         test_photos: the same for the test views.
+        left_out_photos: the same for views that contradicted the rest.
     """
 
     field: Field
@@ -79,6 +80,7 @@ class Checkpoint:
     train_turns: Sequence[int] = ()
     train_photos: Sequence[str] = ()
     test_photos: Sequence[str] = ()
+    left_out_photos: Sequence[str] = ()
 
     @property
     def upright_cameras(self) -> list[Camera]:
@@ -118,7 +120,11 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     description = {"kind": "field", "config": asdict(field.layout), "run": run}
     if isinstance(field, ModuleField):
         description |= {"kind": "module", "module": type(field.module).__qualname__}
-    description["photos"] = {"train": checkpoint.train_photos, "test": checkpoint.test_photos}
+    description["photos"] = {
+        "train": checkpoint.train_photos,
+        "test": checkpoint.test_photos,
+        "left_out": checkpoint.left_out_photos,
+    }
     tensors = {f"{group}.{k}": t for group, named in groups.items() for k, t in named.items()}
     write_tensor_file(path, description, tensors)
 
@@ -251,7 +257,7 @@ def _read_record(run: dict[str, Any], config: FieldConfig, folder: Path) -> RunR
 
 def _read_turns_and_names(
     metadata: dict[str, str], tensors: dict[str, Tensor], cameras: Sequence[list[Camera]]
-) -> tuple[Sequence[int], Sequence[str], Sequence[str]]:
+) -> tuple[Sequence[int], Sequence[str], Sequence[str], Sequence[str]]:
     turns = tensors.get("train.turns")
     quarters = () if turns is None else _require("turns", turns, torch.uint8, len(cameras[0])) % 4
     photos = parse_entry(metadata.get("photos", "{}"))
@@ -259,7 +265,7 @@ def _read_turns_and_names(
     for own, split in zip(names, cameras, strict=True):
         if len(own) not in (0, len(split)) or not all(isinstance(name, str) for name in own):
             raise ValueError("its photos' names do not match its cameras")
-    return list(map(int, quarters)), *names
+    return list(map(int, quarters)), *names, list(map(str, photos.get("left_out", ())))
 
 
 def _check_state(state: dict[str, Tensor], field: Field, photos: int) -> None:

@@ -1,38 +1,36 @@
 """Opens a finished run: its field, and its scores on the test views."""
 
-from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from raygrid.nerf.data.capture import Capture, load_capture
-from raygrid.nerf.data.photos import Frame
-from raygrid.nerf.model.field import WHITE, RadianceField
+from raygrid.nerf.data.capture import load_capture
+from raygrid.nerf.model.base import WHITE, Field
+from raygrid.nerf.model.module_field import FieldSource
 from raygrid.nerf.runs.checkpoint import load_checkpoint
+from raygrid.nerf.runs.identity import photo_names, scored_views
 from raygrid.nerf.runs.scoring import PICTURE_NAMES, picture_bytes, score_field
 from raygrid.nerf.runtime.devices import choose_device, explaining_memory
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.outputs import claim_files
 from raygrid.nerf.runtime.ranks import join_ranks
-from raygrid.rendering.camera import Camera
-
-# A relative tolerance would be metres wide in map coordinates.
-_POSE_TOLERANCE = 1e-6
 
 
-def load_field(run: str | Path, device: torch.device | str | None = None) -> RadianceField:
+def load_field(
+    run: str | Path, device: torch.device | str | None = None, *, field: FieldSource | None = None
+) -> Field:
     """A run's field. The capture is not needed.
 
     Args:
         run: a run's folder, or its checkpoint.
         device: by default, the best one present.
+        field: for a run of your own module, what `train` was given. A checkpoint holds no code.
     """
     with explaining_memory(run, "the field", "try another `device`"):
-        return load_checkpoint(run, choose_device(device)).field
+        return load_checkpoint(run, choose_device(device), field=field).field
 
 
 def evaluate(
@@ -44,6 +42,7 @@ def evaluate(
     pictures: str | Path | None = None,
     overwrite: bool = False,
     distributed: bool = False,
+    field: FieldSource | None = None,
 ) -> dict[str, Any]:
     """Scores a run on its test views.
 
@@ -55,6 +54,7 @@ def evaluate(
         pictures: a folder for each view's render, photo and depth.
         overwrite: replaces such pictures that are there.
         distributed: all ranks call this, and share the views.
+        field: for a run of your own module, what `train` was given. A checkpoint holds no code.
     """
     ranks = join_ranks(device, distributed)
     folder = None if pictures is None else Path(pictures)
@@ -62,46 +62,16 @@ def evaluate(
         claim_files(folder, PICTURE_NAMES, overwrite, ranks) if folder else nullcontext() as output
     ):
         with explaining_memory(run, "the field", "try another `device`"):
-            checkpoint = load_checkpoint(run, ranks.device)
+            checkpoint = load_checkpoint(run, ranks.device, field=field)
         record = checkpoint.record
-        if capture is None and not Path(record.capture).exists():
+        if capture is None and not record.capture.exists():
             raise CaptureError(f"{record.capture}: the run's capture is gone; pass `capture`")
         source = capture or record.capture, record.downscale, record.test_every
         loaded = ranks.from_rank(0, lambda: load_capture(*source))
-        frames = _find_views(loaded, checkpoint.test_cameras)
+        frames = scored_views(loaded, checkpoint)
         if output is not None:
             ranks.from_rank(0, lambda: output.require_room(picture_bytes(frames)))
         with explaining_memory(run, "test views of this size", "try another `device`"):
-            scores = score_field(checkpoint.field, frames, background, output, ranks)
+            names = photo_names(loaded, frames)
+            scores = score_field(checkpoint.field, frames, background, output, ranks, names)
     return {"steps": record.steps, "held_out": record.held_out, **scores}
-
-
-def _find_views(capture: Capture, cameras: Sequence[Camera]) -> list[Frame]:
-    """The frames at these cameras. Splitting afresh would let training photos into the score
-    once a photo has been added or lost."""
-    from scipy.spatial import KDTree  # noqa: PLC0415  Slow to import.
-
-    tested = {frame.path for frame in capture.test}
-    candidates = [*capture.test, *(frame for frame in capture.frames if frame.path not in tested)]
-    # Photos from a tripod share a pose, and are taken in turn.
-    queues: dict[tuple[float, ...], deque[int]] = {}
-    for place, frame in enumerate(candidates):
-        queues.setdefault(_pose_numbers(frame.camera), deque()).append(place)
-    tree, waiting, frames = KDTree(list(queues)), list(queues.values()), []
-    for index, camera in enumerate(cameras):
-        near = tree.query_ball_point(_pose_numbers(camera), _POSE_TOLERANCE, p=np.inf)
-        queue = min((waiting[n] for n in near if waiting[n]), key=lambda q: q[0], default=None)
-        if queue is None:
-            raise CaptureError(
-                f"{capture.path}: no photo has the pose of the run's test view {index}"
-            )
-        frames.append(candidates[queue.popleft()])
-    return frames
-
-
-def _pose_numbers(camera: Camera) -> tuple[float, ...]:
-    return tuple(camera.camera_to_world[:3].flatten().tolist())
-
-
-def same_pose(first: Camera, second: Camera) -> bool:
-    return bool((first.camera_to_world - second.camera_to_world).abs().max() <= _POSE_TOLERANCE)

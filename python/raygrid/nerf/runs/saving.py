@@ -11,11 +11,20 @@ from pathlib import Path
 from torch import Tensor
 
 from raygrid.nerf.data.capture import Capture
-from raygrid.nerf.runs.checkpoint import FILE_NAME, Checkpoint, RunRecord, save_checkpoint
+from raygrid.nerf.runs.checkpoint import (
+    FILE_NAME,
+    Checkpoint,
+    RunRecord,
+    field_tensors,
+    save_checkpoint,
+)
 from raygrid.nerf.runs.folder import RunFolder
+from raygrid.nerf.runs.identity import photo_names
 from raygrid.nerf.runtime.errors import CheckpointError, RaygridError
 from raygrid.nerf.runtime.signals import deferred_signals
-from raygrid.nerf.training.trainer import Budget, StepFigures, Trainer
+from raygrid.nerf.training.schedule import Budget
+from raygrid.nerf.training.trainer import Trainer
+from raygrid.nerf.training.workspace import StepStatistics
 
 _AUTOSAVE_SECONDS = 120.0
 _CAMERA_BYTES, _HEADER_BYTES = 512, 2**14
@@ -24,12 +33,17 @@ _GO_ON, _SAVE, _STOP = range(3)
 
 @dataclass(frozen=True)
 class Progress:
-    """How far training has come."""
+    """How far training has come.
 
-    figures: StepFigures
+    Attributes:
+        statistics: the `step`, and the last step's `loss`, `psnr`, `rays` and `samples`.
+        seconds: the whole run's training time.
+        fraction: the share of the budget that is spent.
+    """
+
+    statistics: StepStatistics
     seconds: float
     fraction: float
-    """Of the budget."""
 
 
 def checkpoint_bytes(trainer: Trainer, capture: Capture) -> int:
@@ -53,11 +67,11 @@ def train_and_save(
     def checkpoint() -> Checkpoint:
         return _checkpoint(trainer, capture, budget)
 
-    def report(figures: StepFigures) -> None:
+    def report(statistics: StepStatistics) -> None:
         spent = min(budget.spent(trainer.seconds, trainer.steps), 1.0)
         try:
             if on_progress is not None:
-                on_progress(Progress(figures, trainer.seconds, spent))
+                on_progress(Progress(statistics, trainer.seconds, spent))
         except BaseException as error:
             # A broken pipe or a closed terminal only means that nobody is watching.
             if not (isinstance(error, OSError) and error.errno in (errno.EPIPE, errno.EIO)):
@@ -67,8 +81,8 @@ def train_and_save(
         """Returns whether there is more to do."""
         save_at = trainer.seconds + _AUTOSAVE_SECONDS
         with closing(trainer.run(budget)) as reports:
-            for figures in reports:
-                report(figures)
+            for statistics in reports:
+                report(statistics)
                 due = _SAVE if trainer.seconds >= save_at else _GO_ON
                 if (decision := ranks.greatest(_STOP if signals or failures else due)) != _GO_ON:
                     return decision == _SAVE
@@ -126,21 +140,24 @@ def _save_after_error(trainer: Trainer, save: Callable[[], None]) -> None:
 
 
 def _tensors(trainer: Trainer) -> list[Tensor]:
-    return [trainer.field.parameters, trainer.field.bricks, *trainer.state.values()]
+    return [*field_tensors(trainer.field).values(), *trainer.state.values()]
 
 
 def _checkpoint(trainer: Trainer, capture: Capture, budget: Budget) -> Checkpoint:
     record = RunRecord(
-        str(capture.path),
+        capture.path,
         capture.downscale,
         capture.test_every,
         trainer.settings,
         budget,
-        trainer.figures().step,  # Unlike `trainer.steps`, this holds after a step that failed.
+        trainer.steps,
         trainer.seconds,
         str(trainer.device),
         capture.held_out,
+        trainer.extra_loss is not None,
     )
     train_cameras, test_cameras = ([f.camera for f in s] for s in (capture.train, capture.test))
     turns = [frame.turns for frame in capture.train]
-    return Checkpoint(trainer.field, train_cameras, test_cameras, record, trainer.state, turns)
+    names = (photo_names(capture, s) for s in (capture.train, capture.test, capture.left_out))
+    cameras = train_cameras, test_cameras
+    return Checkpoint(trainer.field, *cameras, record, trainer.state, turns, *names)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from raygrid.nerf.data.photos import Frame, over_background, read_mask, read_photo
-from raygrid.nerf.model.field import WHITE, RadianceField, Render
+from raygrid.nerf.model.base import WHITE, Field, Render
 from raygrid.nerf.render.depth import shade_depth
 from raygrid.nerf.runtime.outputs import Output
 from raygrid.nerf.runtime.pictures import encode_png
@@ -49,16 +49,17 @@ def picture_bytes(frames: Sequence[Frame]) -> int:
 
 
 def score_field(
-    field: RadianceField,
+    field: Field,
     frames: Sequence[Frame],
     background: Sequence[float] = WHITE,
     pictures: Output | None = None,
     ranks: Ranks | None = None,
+    names: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The mean over views of PSNR and SSIM, in sRGB, with photo and render on one background.
 
     With `pictures`, each view's render, photo and depth are written there. With
-    `ranks`, each takes a share of the views, and all get all the scores.
+    `ranks`, each takes a share of the views, and all get all the scores. `names` label them.
     """
     if len(background) != 3 or not all(0 <= channel <= 1 for channel in background):
         raise ValueError(f"background must be three numbers from 0 to 1, not {background}")
@@ -75,7 +76,8 @@ def score_field(
         scored = colour, photo
         if mask is not None and mask.any():
             scored, colour = (colour[mask], photo[mask]), colour.where(mask[..., None], photo)
-        return {"photo": str(frame.path), "psnr": psnr(*scored), "ssim": ssim(colour, photo)}, files
+        name = names[index] if names else frame.path.name
+        return {"photo": name, "psnr": psnr(*scored), "ssim": ssim(colour, photo)}, files
 
     def finish_one() -> None:
         scores, files = pending.popleft().result()

@@ -1,7 +1,7 @@
 """Trains on a capture, and writes the run's folder."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
+from raygrid.nerf.data.bad_photos import leave_out_bad_photos
 from raygrid.nerf.data.capture import Capture, load_capture
 from raygrid.nerf.data.photos import PhotoSet, check_photo
-from raygrid.nerf.model.field import RadianceField
-from raygrid.nerf.runs.checkpoint import load_checkpoint
-from raygrid.nerf.runs.evaluation import same_pose
+from raygrid.nerf.model.base import WHITE, Field
+from raygrid.nerf.model.module_field import FieldSource
+from raygrid.nerf.runs.capture_link import portable_path
+from raygrid.nerf.runs.checkpoint import Checkpoint, load_checkpoint
 from raygrid.nerf.runs.folder import claim_run
+from raygrid.nerf.runs.identity import photo_names, with_views_of
 from raygrid.nerf.runs.saving import Progress, checkpoint_bytes, train_and_save
 from raygrid.nerf.runs.scoring import score_field
 from raygrid.nerf.runtime.devices import describe_device, explaining_memory
 from raygrid.nerf.runtime.errors import CaptureError, RaygridError
 from raygrid.nerf.runtime.ranks import Ranks, join_ranks
-from raygrid.nerf.training.settings import Settings
-from raygrid.nerf.training.trainer import Budget, Trainer
-from raygrid.rendering.camera import Camera
+from raygrid.nerf.training.batch import ExtraLoss
+from raygrid.nerf.training.schedule import Budget
+from raygrid.nerf.training.settings import Settings, samples_a_step
+from raygrid.nerf.training.trainer import Trainer
 
 DEFAULT_SECONDS = {"cuda": 15.0, "cpu": 120.0}
 _SMALLER_PHOTOS = "try a larger `downscale`"
@@ -32,10 +36,17 @@ _SAMPLE_BYTES, _ROW_BYTES = 512, 512
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `metrics` is what its metrics.json holds."""
+    """A finished run.
+
+    Attributes:
+        folder: where it is saved.
+        field: the trained field. Your own module is its `module`.
+        capture: what it was trained on.
+        metrics: what its metrics.json holds.
+    """
 
     folder: Path
-    field: RadianceField
+    field: Field
     capture: Capture
     metrics: dict[str, Any]
 
@@ -53,8 +64,10 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
-    on_start: Callable[[RadianceField, Capture], None] | None = None,
+    on_start: Callable[[Field, Capture], None] | None = None,
     distributed: bool = True,
+    field: FieldSource | None = None,
+    extra_loss: ExtraLoss | None = None,
 ) -> Run:
     """Trains on a capture, and leaves a checkpoint, test renders and metrics.json in `out`.
 
@@ -76,6 +89,9 @@ def train(
         on_start: gets the field and the capture before the first step. Training then changes the
             field in place, and `on_progress` may render it.
         distributed: under torchrun, or in a process group, all ranks call this and train one field.
+        field: your own module to train, or a class or function that makes one from a `FieldLayout`.
+            `ModuleField` says what it must do. A loaded field is trained further.
+        extra_loss: takes each step's `Batch`, and gives a number to add to the loss.
     """
     path, ranks = Path(out), join_ranks(device, distributed)
     ranks.require_same((str(capture), str(out), seconds, steps, settings, resume, overwrite))
@@ -84,7 +100,7 @@ def train(
         raise RaygridError(f"{path}: cannot both resume and replace a run; {advice}")
     budget = None if seconds is None and steps is None else Budget(seconds, steps)
     with claim_run(path, resume or overwrite, ranks) as folder:
-        earlier = ranks.from_rank(0, lambda: load_checkpoint(path, "cpu", True)) if resume else None
+        earlier = _load_earlier(path, ranks, field, extra_loss) if resume else None
         if earlier is not None:
             record = earlier.record
             downscale = record.downscale if downscale is None else downscale
@@ -97,12 +113,13 @@ def train(
         split = 1 if downscale is None else downscale, 8 if test_every is None else test_every
         loaded = ranks.from_rank(0, lambda: load_capture(capture, *split))
         if earlier is not None:
-            _check_same_views(loaded, earlier.train_cameras, path)
+            loaded, field = with_views_of(earlier, loaded, path), earlier.field
         with explaining_memory(loaded.path, "the photos", _SMALLER_PHOTOS):
             photos = _load_photos(loaded, ranks)
+            if earlier is None:
+                loaded, photos = leave_out_bad_photos(loaded, photos, ranks)
         with explaining_memory(loaded.path, *_main_memory_use(settings, photos, ranks)):
-            field = earlier.field if earlier else None
-            trainer = Trainer(photos, ranks.device, settings, field, ranks)
+            trainer = Trainer(photos, ranks.device, settings, field, ranks, extra_loss=extra_loss)
             if earlier is not None:
                 trainer.restore(earlier.state, earlier.record.seconds)
             size = checkpoint_bytes(trainer, loaded)
@@ -115,11 +132,23 @@ def train(
                 on_start(trainer.field, loaded)
             train_and_save(trainer, loaded, budget, folder, on_progress)
         with explaining_memory(path, "test views of this size", _SMALLER_PHOTOS):
-            scores = score_field(trainer.field, loaded.test, pictures=folder.pictures, ranks=ranks)
+            names, field = photo_names(loaded, loaded.test), trainer.field.eval()
+            scores = score_field(field, loaded.test, WHITE, folder.pictures, ranks, names)
         metrics = ranks.from_rank(
-            0, lambda: folder.save_metrics(_describe(trainer, loaded) | scores)
+            0, lambda: folder.save_metrics(_describe(trainer, loaded, path) | scores)
         )
     return Run(path, trainer.field, loaded, metrics)
+
+
+def _load_earlier(
+    path: Path, ranks: Ranks, field: FieldSource | None, extra_loss: ExtraLoss | None
+) -> Checkpoint:
+    with ranks.failing_together():
+        earlier = load_checkpoint(path, "cpu", True, field=field)
+    if earlier.record.has_extra_loss and extra_loss is None:
+        cause = "the run was trained with an extra loss, which a checkpoint does not hold"
+        raise RaygridError(f"{path}: {cause}; pass it as `extra_loss`")
+    return earlier
 
 
 def _load_photos(capture: Capture, ranks: Ranks) -> PhotoSet:
@@ -143,38 +172,31 @@ def _load_photos(capture: Capture, ranks: Ranks) -> PhotoSet:
 
 def _main_memory_use(settings: Settings, photos: PhotoSet, ranks: Ranks) -> tuple[str, str]:
     """What takes most of the memory once the photos are loaded, and how to make it less."""
-    samples, rows = settings.samples_a_step(ranks.device, ranks.count), settings.log2_table_size
+    samples = samples_a_step(settings, ranks.device, ranks.count)
+    rows = settings.config.log2_table_size
     uses = [(samples * _SAMPLE_BYTES, f"{samples} samples a step", "try a lower `sample_budget`")]
     if rows is not None:
         table = f"a hash table of 2^{rows} rows", "try a lower `log2_table_size`"
         uses.append((2**rows * _ROW_BYTES, *table))
-    elif samples <= Settings().samples_a_step(ranks.device):
+    elif samples <= samples_a_step(Settings(), ranks.device):
         # The default table grows with the photos.
         uses.append((photos.pixels.nbytes, "the photos and their hash table", _SMALLER_PHOTOS))
     _, use, advice = max(uses)
     return use, f"{advice}, or another `device`"
 
 
-def _check_same_views(capture: Capture, known: Sequence[Camera], folder: Path) -> None:
-    cameras = [frame.camera for frame in capture.train]
-    if len(cameras) != len(known) or not all(map(same_pose, cameras, known)):
-        raise RaygridError(
-            f"{folder}: cannot resume, since it was trained on other views than {capture.path} has"
-        )
-
-
-def _describe(trainer: Trainer, capture: Capture) -> dict[str, Any]:
+def _describe(trainer: Trainer, capture: Capture, folder: Path) -> dict[str, Any]:
     device = trainer.device
     on_gpu = device.type == "cuda"
     return {
         "steps": trainer.steps,
-        "skipped_steps": trainer.figures().skipped_steps,
+        "skipped_steps": trainer.statistics().skipped_steps,
         "train_seconds": trainer.seconds,
         "device": device.type,
         "ranks": trainer.ranks.count,
         "device_name": describe_device(device),
         "peak_gpu_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
-        "capture": str(capture.path),
+        "capture": portable_path(capture.path, folder),
         "downscale": capture.downscale,
         "train_views": len(capture.train),
         "held_out": capture.held_out,

@@ -1,6 +1,5 @@
 """What keeps several ranks' copies of a field equal, while each trains on its own photos."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 

@@ -89,7 +89,7 @@ class Trainer:
         )
         fused = None if built_in is None else FusedEngine(work, built_in)
         self.engine = fused if fused and not extra_loss else AutogradEngine(work, extra_loss, fused)
-        self.steps, self.seconds = 0, 0.0
+        self.extra_loss, self.steps, self.seconds = extra_loss, 0, 0.0
         share = len(photos) / len(pooled)
         self._exchange = GradientExchange(ranks, parameters, share) if ranks.joined else None
         pixels = sum(camera.width * camera.height for camera in pooled.cameras)
@@ -222,6 +222,7 @@ class Trainer:
         work, on_gpu = self.work, self.device.type == "cuda"
         origin = time.perf_counter() - self.seconds
         work.parameters.refresh_half()
+        self.field.train()
         learning_rate = work.control["learning_rate"]
         rounds = RoundsInFlight(self.device) if on_gpu else None
         lead = 0.0  # How long the work queued last will take.
