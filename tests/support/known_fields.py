@@ -7,10 +7,10 @@ import torch
 
 from raygrid import Camera, OccupancyGrid, nerf
 from raygrid.nerf.cameras.views import look_at
-from raygrid.nerf.model.field import FieldShape, plan_levels
+from raygrid.nerf.model.config import plan_levels
 from raygrid.nerf.model.space import SceneSpace
 from raygrid.nerf.runs.checkpoint import FILE_NAME, Checkpoint, RunRecord, save_checkpoint
-from raygrid.nerf.training.trainer import Budget
+from raygrid.nerf.training.schedule import Budget
 
 TRAINED = Path(__file__).parents[1] / "data/version_1_bounded.safetensors"
 """A rough field of the demo's scene."""
@@ -37,15 +37,22 @@ def cameras_all_around(count=24):
 def uniform_field(is_filled, density=1e4, device="cpu", levels=1):
     """`COLOUR` and `density` a unit of the world, in the cells whose offsets from `CENTRE` pass."""
     space = SceneSpace(CENTRE, SCALE, (1.0, 1.0, 1.0), levels, 3.0)
-    shape = FieldShape(plan_levels(2, 3, 6), 64, 1 / 128, 0.0, 0.1)
-    parameters = torch.zeros(shape.parameter_count)
-    (first, second, third, fourth, last), table = shape.split(parameters)
-    table[:] = first[0, 0] = second[1, 0] = third[0, 1] = fourth[0, 0] = 1
+    config = nerf.FieldConfig()
+    layout = nerf.FieldLayout(
+        config, space, plan_levels(config.levels, 2, 3, 6), 64, 1 / 128, 0, 0.1
+    )
+    field = nerf.RadianceField(layout)
+    networks = field.density_network, field.colour_network
+    first, second, third, fourth, last = (
+        w.detach().zero_() for n in networks for w, _ in n.layers()
+    )
+    field.grid.table.data[:] = first[0, 0] = second[1, 0] = third[0, 1] = fourth[0, 0] = 1
     second[0, 0], last[:, 0] = math.log(density * SCALE), torch.tensor(COLOUR).logit()
     grid = OccupancyGrid(space.aabb, 64, levels)
     offsets = SCALE * grid.cell_positions(torch.arange(levels * 64**3))
     grid.occupied = is_filled(offsets).view(levels, 64, 64, 64)
-    return nerf.RadianceField(space, shape, parameters, grid.bricks).to(device)
+    field.occupancy.copy_(grid.bricks)
+    return field.to(device)
 
 
 def in_ball(offsets):
@@ -53,6 +60,6 @@ def in_ball(offsets):
 
 
 def save_run(folder, field, cameras):
-    record = RunRecord("/photos", 1, 8, nerf.Settings(), Budget(None, 1), 1, 1.0, "cpu")
+    record = RunRecord(Path("/photos"), 1, 8, nerf.Settings(), Budget(None, 1), 1, 1.0, "cpu")
     save_checkpoint(folder / FILE_NAME, Checkpoint(field, cameras, cameras[:2], record, {}))
     return folder

@@ -41,7 +41,7 @@ class StepLoss(NamedTuple):
 
 
 def is_clipped(target: Tensor) -> Tensor:
-    """A channel that the camera may have clipped says only that the scene is that bright or more."""
+    """A channel that may have been clipped says only that the scene is at least that bright."""
     return target > 0.99
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
+from step_oracle import flat
 
 from raygrid import nerf
 from raygrid.nerf.runs.checkpoint import FILE_NAME, load_checkpoint, save_checkpoint
+from raygrid.nerf.runs.tensor_file import checksum, read_tensor_file
 
 SETTINGS = nerf.Settings(seed=5, sample_budget=2048)
 
@@ -27,12 +28,17 @@ def path(run, tmp_path):
     return shutil.copy(run.folder / FILE_NAME, tmp_path / FILE_NAME)
 
 
-def rewrite(path, changes):
-    """Sets tensors, metadata, or values within the metadata's JSON by "a/b/c". None deletes."""
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    parts = {name: json.loads(metadata[name]) for name in ("space", "shape", "run")}
+def chosen(checkpoint):
+    """Its settings, without the table size that followed from the capture."""
+    settings = checkpoint.record.settings
+    return replace(settings, config=replace(settings.config, log2_table_size=None))
+
+
+def rewrite(path, changes, seal=True):
+    """Sets tensors, metadata, or values within the metadata's JSON by "a/b/c". None deletes. With
+    `seal`, the checksum follows, as if a faulty program had written the file."""
+    _, metadata, tensors = read_tensor_file(path)
+    parts = {name: json.loads(metadata[name]) for name in ("config", "run", "photos")}
     for place, value in changes.items():
         *steps, key = place.split("/")
         target = parts if steps else tensors if key in tensors else metadata
@@ -42,12 +48,13 @@ def rewrite(path, changes):
             del target[key]
         else:
             target[key] = value(target[key]) if callable(value) else value
-    save_file(tensors, path, metadata | {name: json.dumps(part) for name, part in parts.items()})
+    metadata |= {name: json.dumps(part) for name, part in parts.items()}
+    save_file(tensors, path, metadata | ({"checksum": checksum(metadata, tensors)} if seal else {}))
 
 
 def test_a_checkpoint_holds_the_field_and_its_cameras(run, path):
     checkpoint = load_checkpoint(path)
-    assert (checkpoint.record.settings, checkpoint.record.steps) == (SETTINGS, 3)
+    assert (chosen(checkpoint), checkpoint.record.steps) == (SETTINGS, 3)
     assert checkpoint.state == {}
     for camera, frame in zip(checkpoint.train_cameras, run.capture.train, strict=True):
         assert camera.camera_to_world.equal(frame.camera.camera_to_world)
@@ -58,7 +65,7 @@ def test_a_checkpoint_holds_the_field_and_its_cameras(run, path):
 
 def test_a_run_opens_in_a_folder_whose_name_is_not_utf8(run, tmp_path):
     folder = shutil.copytree(run.folder, tmp_path / os.fsdecode("café".encode("cp1252")))
-    assert load_checkpoint(folder).field.parameters.equal(run.field.parameters)
+    assert flat(load_checkpoint(folder).field).equal(flat(run.field))
 
 
 def test_version_1_as_documented_opens_and_renders(tmp_path, device):
@@ -106,7 +113,7 @@ def test_version_1_as_documented_opens_and_renders(tmp_path, device):
     depth = 2 * ((2 + math.e) - (4 + math.e) * (1 - opacity))
     assert view.colour.flatten().tolist() == pytest.approx(colour, rel=0.01)
     assert (view.opacity.item(), view.depth.item()) == pytest.approx((opacity, depth), rel=0.01)
-    assert checkpoint.record.settings == nerf.Settings(seed=7)
+    assert chosen(checkpoint) == nerf.Settings(seed=7)
 
 
 @pytest.mark.parametrize(
@@ -125,8 +132,8 @@ def test_version_1_as_documented_opens_and_renders(tmp_path, device):
 def test_another_releases_settings_open_and_resume(run, path, changes, settings):
     rewrite(path, changes)
     checkpoint = load_checkpoint(path)
-    assert checkpoint.record.settings == settings
-    assert checkpoint.field.parameters.equal(run.field.parameters)
+    assert chosen(checkpoint) == settings
+    assert flat(checkpoint.field).equal(flat(run.field))
     resumed = nerf.train(run.capture.path, path.parent, steps=4, resume=True, device="cpu")
     assert resumed.metrics["steps"] == 4
 
@@ -135,34 +142,41 @@ def test_another_releases_settings_open_and_resume(run, path, changes, settings)
     ("changes", "cause"),
     [
         ({"format": None}, "not a raygrid checkpoint"),
-        ({"format_version": "2"}, "format version 2.*upgrade raygrid"),
+        ({"format_version": "3"}, "format version 3.*upgrade raygrid"),
         ({"format_version": None}, "no format version"),
-        ({"bricks": None}, "lacks 'bricks'"),
-        ({"bricks": lambda t: t[1:]}, "bricks is not"),
-        ({"parameters": lambda t: t.half()}, "parameters is not torch.float32"),
-        ({"parameters": lambda t: t * math.nan}, "not all finite"),
-        ({"test_cameras": lambda t: t[:0]}, "rows of 23"),
-        ({"train_cameras": lambda t: t * 0}, "singular"),
-        ({"training.first_moments": None}, "lacks 'training.first_moments'"),
-        ({"training.second_moments": lambda t: t - 1}, "training state"),
-        ({"training.figures": lambda t: t * 0}, "training state"),
-        ({"space/scale": 0}, "no size"),
-        ({"space/scale": math.inf}, "Infinity"),
-        ({"space/half_size": [1, 1]}, "damaged"),
-        ({"space/levels": 10**9}, "bricks is not"),
-        ({"shape/step": 1e-12}, "step is too short"),
-        ({"shape/step": 1e30}, "step is too long"),
-        ({"space/levels": True}, "not a whole number"),
+        ({"kind": "voxels"}, "no scene of the kind voxels; upgrade"),
+        ({"field.occupancy": None}, "lacks 'field.occupancy'"),
+        ({"field.occupancy": lambda t: t[1:]}, "occupancy is not"),
+        ({"field.grid.table": lambda t: t.half()}, "grid.table is not torch.float32"),
+        ({"field.colour_network.weights": lambda t: t * math.nan}, "weights has .* not finite"),
+        ({"test.camera_to_world": lambda t: t[:0]}, "no cameras"),
+        ({"train.camera_to_world": lambda t: t * 0}, "singular"),
+        ({"training.first_moments.grid.table": None}, "lacks 'first_moments.grid.table'"),
+        ({"training.second_moments.grid.table": lambda t: t - 1}, "training state"),
+        ({"training.ray_count": lambda t: t * 0}, "training state"),
+        ({"training.step": lambda t: t.clamp_min(2**31 - 1)}, "training state"),
+        ({"training.exposure.gain": lambda t: t * 0}, "training state"),
+        ({"training.exposure.curvature": lambda t: t - 1e9}, "training state"),
+        ({"training.exposure.slope": lambda t: t * math.nan}, "slope has .* not finite"),
+        ({"config/space/scale": 0}, "no size"),
+        ({"config/space/scale": math.inf}, "Infinity"),
+        ({"config/space/half_size": [1, 1]}, "damaged"),
+        ({"config/space/levels": 10**9}, "occupancy is not"),
+        ({"config/step": 1e-12}, "step is too short"),
+        ({"config/step": 1e30}, "step is too long"),
+        ({"config/space/levels": True}, "not a whole number"),
+        ({"config/config/width": 32}, "weights is not"),
         ({"run/seconds": 10**400}, "its description holds 1000"),
-        ({"training.figures": lambda t: t.clamp_min(2**31 - 1)}, "training state"),
-        ({"shape/near": "x"}, "damaged"),
-        ({"shape/occupancy_resolution": float}, "damaged"),
-        ({"space/centre": ["a", 1, 2]}, "damaged"),
-        ({"shape/levels": []}, "damaged"),
-        ({"shape/levels/0/rows": 2**30}, "damaged"),
-        ({"shape/levels/0/first_row": -8}, "damaged"),
+        ({"config/near": "x"}, "damaged"),
+        ({"config/occupancy_resolution": float}, "damaged"),
+        ({"config/space/centre": ["a", 1, 2]}, "damaged"),
+        ({"config/grid_levels": []}, "damaged"),
+        ({"config/grid_levels/0/rows": 2**30}, "damaged"),
+        ({"config/grid_levels/7/rows": 2**40}, "grid.table is not"),
+        ({"config/grid_levels/0/first_row": -8}, "damaged"),
         ({"run/downscale": 1.5}, "impossible number"),
         ({"run/capture": 3}, "names no capture"),
+        ({"photos/train": ["one.png"]}, "names do not match"),
     ],
 )
 def test_a_changed_checkpoint_is_refused(path, changes, cause):
@@ -179,18 +193,58 @@ def test_a_truncated_checkpoint_is_refused(path, length):
         nerf.load_field(path, "cpu")
 
 
-def test_a_header_with_a_changed_digit_is_refused_or_renders(path):
-    content, rng, refused = path.read_bytes(), random.Random(0), 0
-    header = range(8, 8 + int.from_bytes(content[:8], "little"))
-    for place in rng.sample([i for i in header if chr(content[i]).isdigit()], 40):
-        path.write_bytes(content[:place] + rng.choice("09-e").encode() + content[place + 1 :])
-        try:
-            checkpoint = load_checkpoint(path)
-        except nerf.CheckpointError:
-            refused += 1
-        else:
-            assert checkpoint.field.render(checkpoint.test_cameras[0]).colour.isfinite().all()
-    assert refused > 0
+def test_any_changed_bit_is_refused(path):
+    content, rng = path.read_bytes(), random.Random(0)
+    end = 8 + int.from_bytes(content[:8], "little")
+    digits = [place for place in range(8, end) if chr(content[place]).isdigit()]
+    for place in rng.sample(digits, 30) + rng.sample(range(end, len(content)), 10):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(nerf.CheckpointError):
+            load_checkpoint(path)
+
+
+def test_a_changed_weight_is_caught_by_the_checksum(path):
+    rewrite(path, {"field.grid.table": lambda t: t.roll(1)}, seal=False)
+    with pytest.raises(nerf.CheckpointError, match="its checksum does not match"):
+        nerf.load_field(path, "cpu")
+
+
+def test_photos_are_named_by_their_paths_in_the_capture(run):
+    checkpoint = load_checkpoint(run.folder)
+    assert checkpoint.test_photos == ("images/000.png", "images/008.png", "images/016.png")
+    assert checkpoint.train_photos[:2] == ("images/001.png", "images/002.png")
+    assert tuple(view["photo"] for view in run.metrics["views"]) == checkpoint.test_photos
+
+
+@pytest.mark.parametrize("in_home", [False, True])
+def test_a_run_holds_no_absolute_path_yet_finds_its_capture(
+    small_capture, tmp_path, monkeypatch, in_home
+):
+    capture = shutil.copytree(small_capture, tmp_path / "job/alice/capture")
+    monkeypatch.setenv("HOME", str(capture.parent if in_home else tmp_path / "nobody"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    run = nerf.train(capture, tmp_path / "job/run", steps=1, downscale=4, device="cpu")
+    assert run.metrics["capture"] == ("capture" if in_home else "../alice/capture")
+    for name in (FILE_NAME, "metrics.json"):
+        content = (run.folder / name).read_bytes()
+        assert os.fsencode(tmp_path) not in content
+        assert (b"alice" in content) != in_home
+    alone = shutil.copytree(run.folder, tmp_path / "elsewhere/run")
+    assert nerf.evaluate(alone, device="cpu")["psnr"] == run.metrics["psnr"]
+    if not in_home:  # Moved together, to another machine.
+        shutil.rmtree(tmp_path / "cache")
+        moved = (tmp_path / "job").rename(tmp_path / "moved")
+        assert nerf.evaluate(moved / "run", device="cpu")["psnr"] == run.metrics["psnr"]
+
+
+def test_a_test_photo_is_told_from_another_of_the_same_pose(small_capture, tmp_path):
+    capture = shutil.copytree(small_capture, tmp_path / "capture")
+    document = json.loads((capture / "transforms.json").read_text())
+    run = nerf.train(capture, tmp_path / "run", steps=1, downscale=4, device="cpu")
+    shutil.copy(capture / "images/005.png", capture / "images/0.png")
+    document["frames"].append(document["frames"][0] | {"file_path": "images/0.png"})
+    (capture / "transforms.json").write_text(json.dumps(document))
+    assert nerf.evaluate(run.folder, device="cpu")["views"] == run.metrics["views"]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +257,7 @@ def test_a_write_that_fails_leaves_the_old_checkpoint(path, monkeypatch, fault, 
         raise fault
 
     before = path.read_bytes()
-    monkeypatch.setattr("raygrid.nerf.runs.checkpoint.save_file", write_half)
+    monkeypatch.setattr("raygrid.nerf.runs.tensor_file.save_file", write_half)
     with pytest.raises(raised):
         save_checkpoint(path, load_checkpoint(path))
     assert path.read_bytes() == before

@@ -16,10 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from step_oracle import flat
 
 from raygrid import nerf
 from raygrid.nerf.cameras.views import orbit
-from raygrid.nerf.runs.checkpoint import FILE_NAME, load_checkpoint
+from raygrid.nerf.runs.checkpoint import FILE_NAME, load_checkpoint, save_checkpoint
+from raygrid.nerf.training.settings import samples_a_step
 
 DATA = Path(__file__).parents[2] / "data"
 RESUMABLE = DATA / "version_1_bounded.safetensors"
@@ -45,6 +47,25 @@ def test_version_1_resumes(small_capture, tmp_path):
     after = nerf.train(small_capture, tmp_path, steps=404, resume=True).metrics
     assert after["steps"] == 404
     assert after["views"][1]["psnr"] == pytest.approx(before, abs=0.5)
+    assert load_checkpoint(tmp_path).train_photos[0] == "images/001.png"
+
+
+def test_version_1_is_migrated_whole(tmp_path):
+    old, opened = load_file(RESUMABLE), load_checkpoint(RESUMABLE, with_state=True)
+    save_checkpoint(tmp_path / FILE_NAME, opened)
+    new = load_checkpoint(tmp_path, with_state=True)
+    assert new.record == opened.record
+    assert flat(new.field).equal(old["parameters"])
+    assert new.field.occupancy.equal(old["bricks"])
+    for kind in ("first_moments", "second_moments"):
+        parts = [new.state[f"{kind}.{name}"].flatten() for name, _ in new.field.named_parameters()]
+        assert torch.cat(parts).equal(old[f"training.{kind}"])
+    assert new.state["occupancy_density"].equal(old["training.density"])
+    counters = [new.state[name] for name in ("step", "ray_count", "skipped_steps", "loss_scale")]
+    assert torch.stack([c.view(torch.int32) for c in counters]).equal(old["training.figures"][:4])
+    for camera, row in zip(new.train_cameras, old["train_cameras"].tolist(), strict=True):
+        pose = camera.camera_to_world[:3].flatten().tolist()
+        assert [*pose, camera.width, camera.height, *camera.lens()] == row
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +83,7 @@ def use(small_capture, tmp_path_factory):
             field, record = checkpoint.field, checkpoint.record
             for camera in checkpoint.test_cameras + orbit(checkpoint.train_cameras, [0, 0, 0], 1):
                 assert field.render(camera.framed(4, 3)).colour.shape == (3, 4, 3)
-            if record.settings.samples_a_step(field.device) <= 2**14:
+            if samples_a_step(record.settings, field.device) <= 2**14:
                 trainer = nerf.Trainer(photos, "cpu", record.settings, field)
                 trainer.restore(checkpoint.state, record.seconds)
                 first = trainer.steps
@@ -164,7 +185,7 @@ for _ in range(16):
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     checkpoint = nerf.load_checkpoint(out, with_state=True)
-    assert checkpoint.record.steps == checkpoint.state["figures"][0]
+    assert checkpoint.record.steps == checkpoint.state["step"]
     print(checkpoint.record.steps)
 """
 

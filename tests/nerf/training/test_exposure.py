@@ -7,13 +7,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 from raygrid import nerf
-from raygrid.nerf.runs.checkpoint import FILE_NAME
 from raygrid.nerf.runtime.ranks import Ranks
-from raygrid.nerf.training.exposure import Exposures, are_sound
+from raygrid.nerf.training.exposure import EXPOSURE_MEMBERS, Exposures
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +29,7 @@ def uneven(small_capture, tmp_path_factory):
 def train(capture, out, device, steps, **settings):
     chosen = nerf.Settings(sample_budget=8192, **settings)
     score = nerf.train(capture, out, steps=steps, device=device, settings=chosen).metrics["psnr"]
-    return score, nerf.load_checkpoint(out, with_state=True).state["exposures"][:, :3].log()
+    return score, nerf.load_checkpoint(out, with_state=True).state["exposure.gain"].log()
 
 
 @pytest.mark.slow
@@ -58,13 +55,15 @@ def test_a_refit_is_a_damped_step_about_the_mean(device, count):
     exposures = Exposures(count, range(count), torch.device(device), Ranks(torch.device(device)))
     logs, slopes = torch.randn(2, count, 3, dtype=torch.float64)
     curvatures = 4 * torch.rand_like(slopes)
-    exposures.table.copy_(torch.cat([logs.exp(), slopes, curvatures], 1))
+    for name, values in zip(EXPOSURE_MEMBERS, (logs.exp(), slopes, curvatures), strict=True):
+        exposures.table[name].copy_(values)
     exposures.refit(torch.full((1,), 0.02, device=device), 20.0)
     logs -= 0.4 * ((slopes / (curvatures + 1)).clamp(-0.5, 0.5) + 0.02 * logs)
     logs = torch.nn.functional.softshrink(logs, 0.4 * 0.004)
     expected = (logs - logs.clamp(-0.3, 0.3).mean(0)).clamp(-2, 2)
-    torch.testing.assert_close(exposures.table[:, :3].log().cpu(), expected.float())
-    assert not exposures.table[:, 3:].any()
+    torch.testing.assert_close(exposures.table["gain"].log().cpu(), expected.float())
+    assert not exposures.table["slope"].any()
+    assert not exposures.table["curvature"].any()
 
 
 @pytest.mark.slow
@@ -76,11 +75,10 @@ def test_a_photo_that_nothing_explains_leaves_the_others_alone():
     cpu = torch.device("cpu")
     exposures = Exposures(21, range(21), cpu, Ranks(cpu))
     for _ in range(300):
-        exposures.own[0, 3:6] = -1e30
+        exposures.own["slope"][0] = -1e30
         exposures.refit(torch.ones(1), 1.0)
-    assert are_sound(exposures.table)
-    assert exposures.table[0, 0] > 2
-    assert exposures.table[1:, :3].log().abs().max() < 0.02
+    assert 2 < exposures.table["gain"][0, 0] < math.exp(2.01)
+    assert exposures.table["gain"][1:].log().abs().max() < 0.02
 
 
 @pytest.mark.parametrize("rates", [(1e-6, 1e-4), (1e-45, 0)])
@@ -92,24 +90,8 @@ def test_gains_stay_put_under_a_tiny_learning_rate(small_capture, tmp_path, rate
 def test_a_rate_of_zero_drops_the_gains_of_a_resumed_run(small_capture):
     photos = nerf.PhotoSet(nerf.load_capture(small_capture).train)
     first = nerf.Trainer(photos, "cpu")
-    first.exposures.table[0, 0] = 1.5
+    first.state["exposure.gain"][0, 0] = 1.5
     for rate, gain in ((0.5, 1.5), (0, 1)):
         second = nerf.Trainer(photos, "cpu", nerf.Settings(exposure_rate=rate), first.field)
         second.restore(first.state, 0.0)
-        assert second.exposures.table[0, 0] == gain
-
-
-@pytest.mark.parametrize(("word", "value"), [(0, 0.0), (1, 1e30), (4, math.nan), (7, -1.0)])
-def test_damaged_exposures_are_refused_but_the_field_still_opens(
-    small_capture, tmp_path, word, value
-):
-    train(small_capture, tmp_path, "cpu", 2)
-    path = tmp_path / FILE_NAME
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    tensors["training.exposures"][3, word] = value
-    save_file(tensors, path, metadata)
-    with pytest.raises(nerf.CheckpointError, match="its exposures have an impossible number"):
-        nerf.load_checkpoint(path, with_state=True)
-    assert nerf.load_field(path, "cpu").parameters.equal(tensors["parameters"])
+        assert second.state["exposure.gain"][0, 0] == gain

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import assert_near, exact
+from helpers import assert_near
+from step_oracle import exact_parameters, expected_step, flat, last_rays, step_gradients
 
-from raygrid import OccupancyGrid, nerf, reference
+from raygrid import nerf, reference
 from raygrid.nerf.data import demo
 from raygrid.nerf.data.photos import over_background
-from raygrid.nerf.model.field import WEIGHT_COUNT, RadianceField
+from raygrid.nerf.model import base
 from raygrid.nerf.runs.scoring import score_field
+from raygrid.nerf.training.autograd_engine import AutogradEngine
+from raygrid.nerf.training.schedule import Budget, warm_up_share
 
 SETTINGS = nerf.Settings(
     sample_budget=8192,
@@ -23,8 +26,7 @@ SETTINGS = nerf.Settings(
     warmup_steps=16,
     clearing_weight=0.02,
 )
-# On CUDA the field runs in float16.
-TOLERANCE = {"cpu": 2e-3, "cuda": 5e-2}
+RENDER_TOLERANCE = {"cpu": 4e-4, "cuda": 3e-3}
 
 
 def load_photos(folder, alpha=True):
@@ -32,102 +34,115 @@ def load_photos(folder, alpha=True):
     return capture, nerf.PhotoSet([replace(frame, has_alpha=alpha) for frame in capture.train])
 
 
-@pytest.fixture(scope="module", params=["bounded", "unbounded"])
+@pytest.fixture(scope="module", params=["bounded", "unbounded", "large"])
 def trained(request, small_capture, device):
-    capture, photos = load_photos(small_capture, alpha=request.param == "bounded")
-    trainer = nerf.Trainer(photos, device, SETTINGS)
+    capture, photos = load_photos(small_capture, alpha=request.param != "unbounded")
+    config = nerf.FieldConfig.named("large" if request.param == "large" else "base")
+    trainer = nerf.Trainer(photos, device, replace(SETTINGS, config=config))
     trainer.train(steps=80)
-    assert (trainer.field.space.levels == 1) == (request.param == "bounded")
+    assert trainer.field.space.contracted == (request.param == "unbounded")
     return capture, photos, trainer
 
 
-def fork(trained, **changes):
+def fork(trained, extra_loss=None, **changes):
     """A trainer at the same point, whose steps leave the shared one alone."""
     _, photos, trainer = trained
-    field = trainer.field
-    field = RadianceField(field.space, field.shape, field.parameters.clone(), field.bricks.clone())
-    twin = nerf.Trainer(photos, trainer.device, replace(SETTINGS, **changes), field)
-    twin.restore(copy.deepcopy(trainer.state), 0.0)
+    field, settings = copy.deepcopy(trainer.field), replace(SETTINGS, **changes)
+    twin = nerf.Trainer(photos, trainer.device, settings, field, extra_loss=extra_loss)
+    twin.restore(trainer.state, 0.0)
     return twin
 
 
 def check_step(trainer, device):
-    gains, slopes, _ = trainer.exposures.table.split(3, 1)
-    gains.copy_(0.7 + 0.7 * torch.rand(gains.shape))
-    slopes.zero_()
+    exposures, before = trainer.work.exposures.table, trainer.statistics()
+    exposures["gain"].copy_(0.7 + 0.7 * torch.rand(len(exposures), 3))
+    exposures["slope"].zero_()
     trainer.compute_gradients()
-    figures, field, gains = trainer.figures(), trainer.field, exact(gains)
-    rays = trainer.rays[: figures.rays].cpu()
-    parameters = exact(field.parameters if device == "cpu" else field.half_parameters)
-    loss = reference.field_loss(field, parameters, rays, trainer.settings, gains, figures.step - 1)
-    loss.backward()
-    assert_near(slopes / rays[:, 13].sum(), gains.grad * gains, TOLERANCE[device])
-    assert figures.loss == pytest.approx(loss.item(), rel=TOLERANCE[device] / 5)
-    found, wanted = (
-        field.shape.split(trainer.gradients * trainer.control[2]),
-        field.shape.split(parameters.grad),
-    )
-    for actual, expected in zip([*found[0], found[1]], [*wanted[0], wanted[1]], strict=True):
-        assert_near(actual, expected, TOLERANCE[device])
-    return figures, rays
+    statistics, rays = trainer.statistics(), last_rays(trainer)
+    step = trainer.settings, exposures["gain"], before.step, before.loss_scale
+    loss, gradients, tolerances = expected_step(trainer.field, rays, *step, device)
+    assert statistics.loss == pytest.approx(loss, rel=RENDER_TOLERANCE[device])
+    found = step_gradients(trainer) | {"log_gains": exposures["slope"] / rays["kept"].sum()}
+    for name, expected in gradients.items():
+        assert_near(found[name], expected, tolerances[name])
+    return statistics, rays
 
 
 def test_step_matches_oracle(trained, device):
-    figures, _ = check_step(fork(trained), device)
-    assert figures.dropped_rays == 0
-    assert 0.6 < figures.samples / SETTINGS.sample_budget < 1.3
+    statistics, _ = check_step(fork(trained), device)
+    assert statistics.dropped_rays == 0
+    assert 0.6 < statistics.samples / SETTINGS.sample_budget < 1.3
+
+
+def test_both_engines_take_the_same_step(trained, device):
+    fused, autograd = fork(trained), fork(trained, lambda batch: 0 * batch.depth.mean())
+    assert isinstance(autograd.engine, AutogradEngine)
+    for _ in range(4):  # On a GPU, the later ones are replayed from graphs.
+        autograd.compute_gradients()
+        autograd.work.parameters.gradients.zero_()
+        autograd.restore(fused.state, 0.0)
+    results = []
+    for trainer in (fused, autograd):
+        torch.manual_seed(0)
+        results.append(check_step(trainer, device))
+    (ours, our_rays), (theirs, their_rays) = results
+    assert our_rays["direction"].allclose(their_rays["direction"], atol=1e-6)
+    assert (theirs.step, theirs.rays, theirs.dropped_rays) == (ours.step, ours.rays, 0)
+    assert theirs.samples == pytest.approx(ours.samples, rel=0.01)
+    assert theirs.squared_error == pytest.approx(ours.squared_error, rel=0.01)
+    curvatures = (trainer.state["exposure.curvature"] for trainer in (autograd, fused))
+    assert_near(*curvatures, 0.01)
 
 
 def test_rays_that_do_not_fit_are_left_out_of_the_loss(trained, device):
     roomy, trainer = fork(trained), fork(trained)
     roomy.compute_gradients()
     # Only just too small: on CUDA all rays advance together, and a larger lack could drop them all.
-    trainer.sample_capacity = roomy.figures().samples - 64
-    figures, rays = check_step(trainer, device)
-    assert 0 < figures.dropped_rays == int((rays[:, 13] == 0).sum()) < figures.rays
+    trainer.work.sample_capacity = roomy.statistics().samples - 64
+    statistics, rays = check_step(trainer, device)
+    assert 0 < statistics.dropped_rays == int((rays["kept"] == 0).sum()) < statistics.rays
 
 
 def test_rays_go_through_the_pixels_that_they_are_scored_on(trained):
     _, photos, trainer = trained
-    for ray in trainer.rays[: min(trainer.figures().rays, 40)].cpu():
-        index = int(ray[14])
+    rays = last_rays(trainer, 40)
+    for row, (index, (x, y)) in enumerate(zip(rays["photo"], rays["pixel"], strict=True)):
         origins, directions = trainer.field.space.to_scene(photos.cameras[index]).rays()
-        error, pixel = (directions - ray[3:6]).norm(dim=-1).flatten().min(0)
-        assert error < 1e-5
-        assert_near(ray[:3], origins[0, 0])
-        target = over_background(photos[index], ray[6:9].tolist()).view(-1, 3)[pixel]
-        torch.testing.assert_close(ray[9:12], target)
+        assert_near(rays["direction"][row], directions[y, x])
+        assert_near(rays["origin"][row], origins[y, x])
+        target = over_background(photos[index], rays["background"][row].tolist())[y, x]
+        torch.testing.assert_close(rays["target"][row], target)
 
 
-def test_an_overflowing_step_is_skipped_and_training_goes_on(trained):
-    trainer = fork(trained)
-    trainer.settings = replace(SETTINGS, distortion_weight=1e38)
-    trainer.state["figures"].copy_(trainer.figures()._replace(loss_scale=2.0**20).as_words())
-    before = trainer.field.parameters.clone()
-    figures = trainer.train(steps=trainer.steps + 1)
-    assert (figures.skipped_steps, figures.loss_scale) == (1, 2.0**19)
-    assert torch.equal(trainer.field.parameters, before)
-    assert not trainer.gradients.any()
-    trainer.settings = SETTINGS
+@pytest.mark.parametrize("extra_loss", [None, lambda batch: 0 * batch.depth.mean()])
+def test_an_overflowing_step_is_skipped_and_training_goes_on(trained, extra_loss):
+    trainer = fork(trained, extra_loss, distortion_weight=1e38)
+    trainer.state["loss_scale"].fill_(2.0**20)
+    before = flat(trainer.field)
+    statistics = trainer.train(steps=trainer.steps + 1)
+    assert (statistics.skipped_steps, statistics.loss_scale) == (1, 2.0**19)
+    assert torch.equal(flat(trainer.field), before)
+    assert not trainer.work.parameters.gradients.any()
+    trainer.work.settings = SETTINGS
     assert trainer.train(steps=trainer.steps + 30).skipped_steps < 20
-    assert trainer.field.parameters.isfinite().all()
-    assert not torch.equal(trainer.field.parameters, before)
+    assert flat(trainer.field).isfinite().all()
+    assert not torch.equal(flat(trainer.field), before)
 
 
 def test_activations_beyond_float16_leave_the_run_finite(trained):
     trainer = fork(trained)
-    trainer.field.shape.split(trainer.field.parameters)[0][0].mul_(3e4)
+    trainer.field.density_network.layers()[0][0].detach().mul_(3e4)
     assert 0 < trainer.train(steps=trainer.steps + 32).loss < 10
-    assert trainer.field.parameters.isfinite().all()
+    assert flat(trainer.field).isfinite().all()
 
 
 def test_render_matches_oracle(trained, device):
     capture, _, trainer = trained
     camera = replace(capture.test[0].camera.resized(22, 14), distortion=(0.1, 0, 0.01, 0, 0))
     found = trainer.field.render(camera, (0, 0, 0), min_transmittance=0.0)
-    expected = reference.render_field(trainer.field, exact(trainer.field.parameters), camera)
+    expected = reference.render_field(trainer.field, exact_parameters(trainer.field), camera)
     for actual, wanted in zip(found, expected, strict=True):
-        assert_near(actual, wanted, TOLERANCE[device] / 5)
+        assert_near(actual, wanted, RENDER_TOLERANCE[device])
     stopped = trainer.field.render(camera, (0, 1, 0))
     green = found.colour + (1 - found.opacity[..., None]) * found.colour.new_tensor([0, 1, 0])
     assert (stopped.colour - green).abs().max() < 0.011
@@ -138,12 +153,12 @@ def test_rays_end_at_their_far_limits(trained, device, monkeypatch):
     field, camera = trainer.field, capture.test[0].camera.resized(22, 14)
     far = (2.5 + 2 * torch.rand(22, 14, dtype=torch.float64)).T
     far[0], far[7, 9:12] = torch.inf, torch.tensor([0, -1, torch.nan])
-    monkeypatch.setattr("raygrid.nerf.model.field._BAND_PIXELS", 5 * camera.width)
+    monkeypatch.setitem(base._BAND_PIXELS, trainer.device.type, 5 * camera.width)
     found = field.render(camera, (0, 0, 0), 0.0, far=far)
     limits = far.nan_to_num(0, torch.inf)
-    expected = reference.render_field(field, exact(field.parameters), camera, limits)
+    expected = reference.render_field(field, exact_parameters(field), camera, limits)
     for actual, wanted in zip(found, expected, strict=True):
-        assert_near(actual, wanted, TOLERANCE[device] / 5)
+        assert_near(actual, wanted, RENDER_TOLERANCE[device])
     whole = field.render(camera, (0, 0, 0), 0.0)
     assert found.colour[0].equal(whole.colour[0])
     assert not found.opacity[7, 9:12].any()
@@ -156,25 +171,24 @@ def test_render_in_bands_equals_one_pass(trained, monkeypatch):
     capture, _, trainer = trained
     camera = capture.test[0].camera
     whole = trainer.field.render(camera, out_device="cpu")
-    monkeypatch.setattr("raygrid.nerf.model.field._BAND_PIXELS", 7 * camera.width)
+    monkeypatch.setitem(base._BAND_PIXELS, trainer.device.type, 7 * camera.width)
     for banded, part in zip(trainer.field.render(camera, out_device="cpu"), whole, strict=True):
         assert torch.equal(banded, part)
 
 
 def test_refresh_samples_the_field_in_each_cell(trained):
     trainer = fork(trained, occupancy_decay=0.0)
-    field, density = trainer.field, trainer.state["density"]
+    field, density = trainer.field, trainer.state["occupancy_density"]
     culled = density < 0
     trainer.refresh_occupancy()
-    grid = OccupancyGrid(field.space.aabb, density.shape[1], field.space.levels)
-    grid.bricks = field.bricks.cpu()
+    grid = field.occupancy_grid()
     assert torch.equal(density < 0, culled)
     seen = density[~culled]
-    threshold = min(0.99 * seen.mean(), SETTINGS.occupancy_opacity / field.shape.step)
-    assert (grid.occupied != (density > threshold).cpu()).float().mean() < 1e-4
+    threshold = min(0.99 * seen.mean(), SETTINGS.occupancy_opacity / field.layout.step)
+    assert (grid.occupied != (density > threshold)).float().mean() < 1e-4
     cells = (~culled).flatten().nonzero()[::97, 0].cpu()
     points = grid.cell_positions(cells).double()
-    at_centres = reference.field_values(field, exact(field.parameters), points, points)[0]
+    at_centres = reference.field_values(field, exact_parameters(field), points, points)[0]
     logs = torch.stack(
         [at_centres.detach() * points.abs().amax(1).clamp_min(1), density.cpu().flatten()[cells]]
     )
@@ -211,14 +225,15 @@ def test_weight_decay_follows_the_learning_rate_and_the_batch(
 ):
     settings = replace(SETTINGS, weight_decay=0.5, sample_budget=samples)
     trainer = nerf.Trainer(load_photos(small_capture)[1], device, settings)
-    expected = trainer.field.parameters * math.exp(-16 * 0.1 * 0.5 * share)
-    # These photos have few pixels.
-    expected[WEIGHT_COUNT:] *= math.exp(-15 * 16 * 0.1 * 0.5 * share)
-    trainer.control[0] = 0.1
+    before = {name: value.detach().clone() for name, value in trainer.field.named_parameters()}
+    trainer.work.control["learning_rate"].fill_(0.1)
     trainer.decay_parameters()
-    assert_near(trainer.field.parameters, expected)
+    for name, value in trainer.field.named_parameters():
+        # These photos have few pixels.
+        scarcity = 16 if name == "grid.table" else 1
+        assert_near(value, before[name] * math.exp(-scarcity * 16 * 0.1 * 0.5 * share))
     if device == "cuda":
-        assert trainer.field.half_parameters.equal(trainer.field.parameters.half())
+        assert trainer.work.parameters.half.equal(flat(trainer.field).half())
 
 
 @pytest.mark.parametrize(("ample", "factor"), [(0.5, 1), (3, 3)])
@@ -226,10 +241,10 @@ def test_the_table_decays_more_as_pixels_grow_scarce(small_capture, monkeypatch,
     photos = load_photos(small_capture)[1]
     monkeypatch.setattr("raygrid.nerf.training.trainer._AMPLE_PIXELS", ample * len(photos.pixels))
     trainer = nerf.Trainer(photos, "cpu", SETTINGS)
-    trainer.field.parameters.fill_(1)
-    trainer.control[0] = 1
+    trainer.work.parameters.values.fill_(1)
+    trainer.work.control["learning_rate"].fill_(1)
     trainer.decay_parameters()
-    weight, feature = trainer.field.parameters[[0, -1]].log().tolist()
+    weight, feature = flat(trainer.field)[[0, -1]].log().tolist()
     assert feature / weight == pytest.approx(factor, rel=1e-3)
 
 
@@ -242,7 +257,7 @@ def test_a_resumed_cpu_run_equals_an_unbroken_one(small_capture):
     second = nerf.Trainer(photos, "cpu", settings, first.field)
     second.restore(first.state, first.seconds)
     second.train(steps=40)
-    assert torch.equal(second.field.parameters, unbroken.field.parameters)
+    assert torch.equal(flat(second.field), flat(unbroken.field))
 
 
 @pytest.mark.cuda
@@ -250,10 +265,10 @@ def test_rounds_replay_without_waiting_for_the_gpu(small_capture):
     trainer = nerf.Trainer(load_photos(small_capture)[1], "cuda", SETTINGS)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
-        figures = trainer.train(steps=70)
+        statistics = trainer.train(steps=70)
     assert trainer._graph is not None
-    assert figures.step == 70
-    assert torch.equal(trainer.field.half_parameters, trainer.field.parameters.half())
+    assert statistics.step == 70
+    assert torch.equal(trainer.work.parameters.half, flat(trainer.field).half())
 
 
 @pytest.mark.parametrize(
@@ -272,11 +287,11 @@ def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
 ):
     settings = replace(SETTINGS, warmup_steps=warmup)
     trainer = nerf.Trainer(load_photos(small_capture, alpha)[1], device, settings)
-    unseen_culled, seen = trainer.field.bricks.clone(), {}
-    for _ in trainer.run(nerf.training.trainer.Budget(steps=steps)):
-        rate = float(trainer.control[0]) / settings.learning_rate
-        seen[trainer.steps] = rate, bool((trainer.state["density"] > 0).any())
-        assert seen[trainer.steps][1] or trainer.field.bricks.equal(unseen_culled)
+    unseen_culled, seen = trainer.field.occupancy.clone(), {}
+    for _ in trainer.run(Budget(steps=steps)):
+        rate = float(trainer.work.control["learning_rate"]) / settings.learning_rate
+        seen[trainer.steps] = rate, bool((trainer.state["occupancy_density"] > 0).any())
+        assert seen[trainer.steps][1] or trainer.field.occupancy.equal(unseen_culled)
         if trainer.steps == 112:
             break
     assert seen[32] == (pytest.approx(1 / 4, abs=0.09), alpha)
@@ -293,5 +308,5 @@ def test_the_warm_up_raises_the_rate_and_spares_an_unbounded_scenes_cells(
     ],
 )
 def test_short_budgets_shorten_the_warm_up(all_steps, spent, on_gpu, share):
-    budget = nerf.training.trainer.Budget(1.0, all_steps)
-    assert nerf.training.trainer._warm_up_share(nerf.Settings(), budget, 16, spent, on_gpu) == share
+    budget = Budget(1.0, all_steps)
+    assert warm_up_share(nerf.Settings(), budget, 16, spent, on_gpu) == share

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from step_oracle import last_rays
 
 from raygrid import nerf
 from raygrid.nerf.data.bounds import fit_space
@@ -29,7 +30,7 @@ def resident(photos, limit, pixels_a_step=40):
 
 
 def held(buffers, index):
-    first, width, height = buffers.shapes[index].tolist()
+    first, width, height = (int(buffers.rows[k][index]) for k in ("first_pixel", "width", "count"))
     return buffers.pixels[first : first + width * height].view(height, width, -1)
 
 
@@ -41,10 +42,10 @@ def test_photos_that_fit_are_not_copied(photos):
 def test_the_limit_holds_and_the_buffers_stay_in_place(photos, share):
     limit = int(photos.pixels.nbytes * share)
     buffers = resident(photos, limit)
-    addresses = [tensor.data_ptr() for tensor in buffers.tensors]
+    addresses = [tensor.data_ptr() for tensor in buffers.arguments.values()]
     assert limit / 3 < buffers.pixels.nbytes <= limit
     buffers.rotate(100)
-    assert [tensor.data_ptr() for tensor in buffers.tensors] == addresses
+    assert [tensor.data_ptr() for tensor in buffers.arguments.values()] == addresses
 
 
 def test_every_row_has_its_turn_even_under_the_least_limit(small_capture):
@@ -64,7 +65,7 @@ def test_what_is_held_depends_only_on_the_step(photos, steps):
     for step in steps:
         buffers.rotate(step)
     direct.rotate(37)
-    assert buffers.cameras.equal(direct.cameras)
+    assert buffers.rows.data.equal(direct.rows.data)
     assert all(held(buffers, i).equal(held(direct, i)) for i in range(len(photos)))
 
 
@@ -73,12 +74,12 @@ def test_rays_go_through_the_pixels_that_they_are_scored_on(photos, device, limi
     trainer = nerf.Trainer(photos, device, replace(SETTINGS, photo_bytes=limit))
     views = [trainer.field.space.to_scene(camera).rays()[1] for camera in photos.cameras]
     for steps in (1, 50):
-        for ray in trainer.rays[: min(trainer.train(steps=steps).rays, 40)].cpu():
-            index = int(ray[14])
-            error, pixel = (views[index] - ray[3:6]).norm(dim=-1).flatten().min(0)
-            assert error < 1e-5
-            target = over_background(photos[index], ray[6:9].tolist()).view(-1, 3)[pixel]
-            torch.testing.assert_close(ray[9:12], target)
+        trainer.train(steps=steps)
+        rays = last_rays(trainer, 40)
+        for row, (index, (x, y)) in enumerate(zip(rays["photo"], rays["pixel"], strict=True)):
+            assert (views[index][y, x] - rays["direction"][row]).norm() < 1e-5
+            target = over_background(photos[index], rays["background"][row].tolist())[y, x]
+            torch.testing.assert_close(rays["target"][row], target)
 
 
 @pytest.mark.slow
@@ -89,5 +90,5 @@ def test_an_eighth_at_a_time_trains_as_well_as_all(small_capture, device):
         trainer = nerf.Trainer(photos, device, replace(SETTINGS, photo_bytes=limit))
         trainer.train(steps=200)
         scores.append(score_field(trainer.field, capture.test)["psnr"])
-    assert trainer.photos.stride == 8
+    assert trainer.work.photos.stride == 8
     assert scores[1] > max(scores[0] - 0.5, 19)

@@ -1,4 +1,4 @@
-"""A checkpoint's container: a safetensors file with a JSON description, a version and a checksum."""
+"""A checkpoint's container: a safetensors file with a description, a version and a checksum."""
 
 import hashlib
 import json

@@ -38,7 +38,7 @@ class _Forward:
     samples: Samples
     outputs: dict[str, Tensor]
     leaves: dict[str, Tensor]
-    """The outputs as the extra loss gets them. Their `grad` takes its gradient to the backward pass."""
+    """The outputs as the extra loss gets them. Their `grad` goes on to the backward pass."""
 
 
 class AutogradEngine:

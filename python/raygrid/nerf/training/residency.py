@@ -28,7 +28,8 @@ class ResidentPhotos:
     """The buffers that a step draws its rays from. Their addresses never change.
 
     If the photos exceed `limit` bytes, the buffers hold every `stride`-th row of each. A step thus
-    still draws evenly from all the views, and `rotate` moves the photos on to their other rows, one photo after another.
+    still draws evenly from all the views, and `rotate` moves the photos on to their other rows, one
+    photo after another.
 
     Args:
         pixels_a_step: how many pixels `rotate` replaces for each step.

@@ -1,0 +1,83 @@
+"""A training step's gradient by `raygrid.reference`, and how near to it a device must come."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import torch
+from helpers import exact
+
+from raygrid import reference
+
+FLOAT32_TOLERANCE = 2e-3
+
+
+def exact_parameters(field):
+    return {name: exact(value) for name, value in field.named_parameters()}
+
+
+def flat(field):
+    return torch.cat([value.detach().flatten() for value in field.parameters()])
+
+
+class _Rounded(torch.autograd.Function):
+    """Float16 on the way forward, and for the scaled gradient on the way back."""
+
+    @staticmethod
+    def forward(ctx, values, scale):
+        ctx.scale = scale
+        return values.half().to(values)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient * ctx.scale).half().to(gradient) / ctx.scale, None
+
+
+def _in_float16(scale):
+    """Rounds the weights, the table and each layer's inputs, as the CUDA kernels do."""
+
+    def stored(values):
+        return values + (values.half().to(values) - values).detach()
+
+    def mlp(layers, x, output_activation="none"):
+        for index, (weight, _) in enumerate(layers):
+            x = _Rounded.apply(x.relu() if index else x, scale) @ stored(weight).T
+        return x if output_activation == "none" else _Rounded.apply(x, scale).sigmoid()
+
+    def grid_encode(layout, table, positions):
+        return reference.grid_encode(layout, stored(table), positions)
+
+    return mock.patch.multiple(reference.field, mlp=mlp, grid_encode=grid_encode)
+
+
+def oracle_step(field, rays, settings, gains, step, loss_scale=None):
+    """The loss, and the gradients by name. With a `loss_scale`, they are rounded as on CUDA."""
+    parameters, gains = exact_parameters(field), exact(gains)
+    scale = loss_scale and loss_scale * int(rays["kept"].sum())
+    with _in_float16(scale) if scale else nullcontext():
+        loss = reference.field_loss(field, parameters, rays, settings, gains, step)
+    loss.backward()
+    gradients = {name: value.grad for name, value in parameters.items()}
+    return loss.item(), gradients | {"log_gains": gains.grad * gains.detach()}
+
+
+def expected_step(field, rays, settings, gains, step, loss_scale, device):
+    """The loss, the gradients, and each one's tolerance. On CUDA that adds three times the error
+    that rounding to float16 gives the oracle itself."""
+    loss, gradients = oracle_step(field, rays, settings, gains, step)
+    tolerances = dict.fromkeys(gradients, FLOAT32_TOLERANCE)
+    if device == "cuda":
+        rounded = oracle_step(field, rays, settings, gains, step, loss_scale)[1]
+        for name, gradient in gradients.items():
+            tolerances[name] += 3 * float((rounded[name] - gradient).norm() / gradient.norm())
+    return loss, gradients, tolerances
+
+
+def step_gradients(trainer):
+    """By name, after `compute_gradients`."""
+    work = trainer.work
+    return work.parameters.by_name(work.parameters.gradients * work.control["gradient_scale"])
+
+
+def last_rays(trainer, most=None):
+    count = trainer.statistics().rays
+    return trainer.work.rays.rows(slice(min(count, most or count))).to("cpu")
