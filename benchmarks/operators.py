@@ -147,10 +147,7 @@ def lego_scene(path: Path, device: torch.device) -> tuple[raygrid.OccupancyGrid,
     trainer = nerf.Trainer(photos, device, nerf.Settings(sample_budget=2**14))
     trainer.train(steps=500)
     space = trainer.field.space
-    trained = raygrid.OccupancyGrid(
-        space.aabb, trainer.field.shape.occupancy_resolution, device=device
-    )
-    trained.bricks = trainer.field.bricks
+    trained = trainer.field.occupancy_grid()
     grid = raygrid.OccupancyGrid(CUBE, device=device)
     centres = grid.cell_positions(torch.arange(128**3, device=device))
     scene_points = (centres / 0.8 - centres.new_tensor(space.centre)) / space.scale

@@ -59,22 +59,22 @@ def endure(arguments: argparse.Namespace, folder: Path) -> None:
     tenths: set[int] = set()
 
     def watch(progress: Progress) -> None:
-        figures = progress.figures
-        if not math.isfinite(figures.loss):
-            raise SystemExit(f"the loss is {figures.loss} at step {figures.step}")
+        statistics = progress.statistics
+        if not math.isfinite(statistics.loss):
+            raise SystemExit(f"the loss is {statistics.loss} at step {statistics.step}")
         if (tenth := int(progress.fraction * 10)) not in tenths:
             tenths.add(tenth)
             # Not the peak: one from loading, or from an earlier part, would hide growth.
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             host = pages * resource.getpagesize() / 1e9
             print(
-                f"{progress.seconds:.0f} s, step {figures.step}, {figures.skipped_steps} skipped: "
+                f"{progress.seconds:.0f} s, step {statistics.step}, {statistics.skipped_steps} skipped: "
                 f"{torch.cuda.memory_reserved() / 1e9:.3f} GB on the GPU, {host:.3f} on the host",
                 flush=True,
             )
 
     run = nerf.train(arguments.capture, folder, seconds=60 * arguments.minutes, on_progress=watch)
-    largest = run.field.parameters.abs().max()
+    largest = max(values.detach().abs().max() for values in run.field.parameters())
     print(f"{run.metrics['psnr']:.2f} dB; the largest parameter is {largest:.3g}")
 
 

@@ -20,10 +20,11 @@ from timing import eager_ms, kernel_ms
 
 from raygrid import nerf, reference
 from raygrid.nerf.data.photos import over_background
-from raygrid.nerf.model.field import WHITE
+from raygrid.nerf.model.base import WHITE
 from raygrid.nerf.runs.scoring import psnr
 from raygrid.nerf.runtime.devices import choose_device, describe_device
-from raygrid.nerf.training.trainer import ROUND_STEPS, Budget
+from raygrid.nerf.training.schedule import Budget
+from raygrid.nerf.training.workspace import ROUND_STEPS
 
 
 class Result(NamedTuple):
@@ -42,7 +43,7 @@ class Scene:
         self.train, self.test = nerf.PhotoSet(capture.train), nerf.PhotoSet(capture.test)
         self.photo_bytes = int(self.train.pixels.nbytes * photo_share) if photo_share < 1 else None
 
-    def score(self, field: nerf.RadianceField, **options: float) -> float:
+    def score(self, field: nerf.Field, **options: float) -> float:
         return statistics.fmean(
             psnr(
                 field.render(camera, WHITE, **options).colour,
@@ -59,7 +60,7 @@ class Scene:
         start = time.perf_counter()
         settings = nerf.Settings(seed=seed, photo_bytes=self.photo_bytes)
         trainer = nerf.Trainer(self.train, self.device, settings)
-        trainer.figures()
+        trainer.statistics()
         setup_seconds = time.perf_counter() - start
         trainer.train(budget.seconds, budget.steps)
         field, cameras = trainer.field, self.test.cameras
@@ -72,14 +73,18 @@ class Scene:
 
     def print_oracle_step(self) -> None:
         trainer = nerf.Trainer(self.train, self.device)
-        rays = trainer.rays[: trainer.train(steps=512).rays].clone()
-        parameters = trainer.field.parameters.clone().requires_grad_()
-        moments = trainer.state["first_moments"], trainer.state["second_moments"]
+        work, field = trainer.work, trainer.field
+        rays = work.rays.rows(slice(trainer.train(steps=512).rays)).to(self.device)
+        parameters = {k: v.detach().clone().requires_grad_() for k, v in field.named_parameters()}
+        known = rays, trainer.settings, work.exposures.table["gain"], 512
 
         def oracle_step() -> None:
-            loss = reference.field_loss(trainer.field, parameters, rays, trainer.settings)
-            (gradient,) = torch.autograd.grad(loss, parameters)
-            reference.adam_step(parameters.detach(), gradient, moments, 512, 1e-2)
+            loss = reference.field_loss(field, parameters, *known)
+            gradients = torch.autograd.grad(loss, list(parameters.values()))
+            gradient = torch.cat([part.flatten() for part in gradients])
+            reference.adam_step(
+                work.parameters.values, gradient, work.parameters.moments, 512, 1e-2
+            )
 
         def step() -> None:
             trainer.compute_gradients()
@@ -103,12 +108,20 @@ class Scene:
         print("\n| kernel | us a step |\n|---|---|")
         for kernel, ms in kernel_ms(one_round, 4).items():
             print(f"| {kernel} | {1e3 * ms / ROUND_STEPS:.1f} |")
-        figures = trainer.figures()
-        samples = int(trainer.rays[: figures.rays, -1].sum())
+        last, gradients = trainer.statistics(), trainer.work.parameters.gradients.view(-1, 4)
+        samples = int(trainer.work.rays["samples"][: last.rays].sum())
         trainer.compute_gradients()
-        touched = int(trainer.gradients.view(-1, 4).any(1).sum())
-        print(f"{figures.rays} rays, {samples} samples in {figures.samples} slots,", end=" ")
-        print(f"{touched} of {len(trainer.gradients) // 4} rows touched")
+        print(f"{last.rays} rays, {samples} samples in {last.samples} slots,", end=" ")
+        print(f"{int(gradients.any(1).sum())} of {len(gradients)} rows touched")
+
+    def print_engines(self) -> None:
+        """Steps a second, once the first second has settled the ray count."""
+        rates = []
+        for extra_loss in (None, lambda batch: 1e-4 * batch.opacity.mean()):
+            trainer = nerf.Trainer(self.train, self.device, extra_loss=extra_loss)
+            start = trainer.train(1.0).step, trainer.seconds
+            rates.append((trainer.train(2.0).step - start[0]) / (trainer.seconds - start[1]))
+        print("\nSteps a second: {:.0f} fused, {:.0f} with an extra loss".format(*rates))
 
 
 def without_poses(capture: nerf.Capture, folder: Path) -> nerf.Capture:
@@ -166,6 +179,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw PSNR against time; needs matplotlib")
     parser.add_argument("--kernels", action="store_true", help="also show where a step's time goes")
     parser.add_argument("--oracle", action="store_true", help="also time a step in plain PyTorch")
+    parser.add_argument("--engines", action="store_true", help="also time the autograd engine")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
     title = f"{describe_device(device)}, torch {torch.__version__}"
@@ -191,6 +205,8 @@ def main() -> None:
         plot(curves, title, arguments.plot)
     for scene in scenes if arguments.oracle else ():
         scene.print_oracle_step()
+    for scene in scenes if arguments.engines else ():
+        scene.print_engines()
     # The profiler slows all later launches, so it comes last.
     for scene in scenes if arguments.kernels else ():
         scene.print_kernels()

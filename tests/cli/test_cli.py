@@ -11,6 +11,7 @@ import pytest
 import torch
 from commands import invoke, pixels, refusal, succeed
 from PIL import Image
+from step_oracle import flat
 
 import raygrid
 from raygrid import nerf
@@ -71,7 +72,7 @@ def test_python_trains_as_the_command_does(small_capture, out, tmp_path):
     run = nerf.train(small_capture, tmp_path / "other", steps=2, downscale=4, device="cpu")
     assert run.metrics == metrics(run.folder)
     assert run.metrics["psnr"] == pytest.approx(metrics(out)["psnr"], abs=0.01)
-    assert nerf.load_field(run.folder, "cpu").parameters.equal(run.field.parameters)
+    assert flat(nerf.load_field(run.folder, "cpu")).equal(flat(run.field))
 
 
 def test_a_run_is_replaced_or_resumed_only_when_asked(small_capture, out):
@@ -97,7 +98,7 @@ def test_a_run_is_replaced_or_resumed_only_when_asked(small_capture, out):
 
 def test_an_interrupted_run_resumes_to_the_same_field(small_capture, out, tmp_path, deterministic):
     def interrupt(progress):
-        if progress.figures.step == 3:
+        if progress.statistics.step == 3:
             signal.raise_signal(signal.SIGINT)
 
     options = {"steps": 6, "downscale": 4, "device": "cpu"}
@@ -107,7 +108,7 @@ def test_an_interrupted_run_resumes_to_the_same_field(small_capture, out, tmp_pa
     assert signal.getsignal(signal.SIGINT) is handler
     resumed = nerf.train(small_capture, out, resume=True, device="cpu")
     unbroken = nerf.train(small_capture, tmp_path / "unbroken", **options)
-    torch.testing.assert_close(resumed.field.parameters, unbroken.field.parameters)
+    torch.testing.assert_close(flat(resumed.field), flat(unbroken.field))
 
 
 @pytest.mark.slow

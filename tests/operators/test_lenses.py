@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from capture_files import cameras, write_colmap, write_photos, write_transforms
+from step_oracle import exact_parameters
 
 from raygrid import Camera, nerf, reference
 from raygrid.nerf.cameras.views import look_at
@@ -117,5 +118,5 @@ def test_a_wide_fisheye_capture_trains_and_keeps_its_lens(tmp_path, device):
     field, camera = checkpoint.field, checkpoint.test_cameras[0]
     assert (camera.fisheye, camera.distortion) == (True, lens)
     small = camera.resized(9, 9)
-    expected = reference.render_field(field, field.parameters.double(), small)[0]
+    expected = reference.render_field(field, exact_parameters(field), small)[0]
     assert (field.render(small, (0, 0, 0), 0.0).colour - expected).abs().max() < 0.02

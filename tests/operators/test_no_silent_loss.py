@@ -54,21 +54,13 @@ def test_copies_of_occupied_are_plain_and_numpy_cannot_write():
         grid.occupied.numpy()[0] = False
 
 
-@pytest.mark.parametrize("learned", ["field", "rays"])
-def test_render_rays_refuses_a_backward_pass(device, learned):
-    def render():
-        return raygrid.render_rays(grid, origins, directions, lambda x, _: (x[:, 0] + gain, x), 0.1)
-
-    grid, (origins, directions) = OccupancyGrid(CUBE, 4, device=device), ray_along_z(device)
-    gain = torch.ones((), device=device)
-    assert not render().values.requires_grad
-    source = (gain if learned == "field" else origins).requires_grad_()
-    assert render().opacity.item() == pytest.approx(1 - math.exp(-2))
-    for result in render():
-        with pytest.raises(RuntimeError, match="gradients through render_rays"):
-            (result.sum() + source.sum()).backward()
-    with torch.no_grad():
-        assert not render().values.requires_grad
+def test_render_rays_refuses_a_backward_pass(device):
+    grid, rays = OccupancyGrid(CUBE, 4, device=device), ray_along_z(device)
+    gain = torch.ones((), device=device, requires_grad=True)
+    rendered = raygrid.render_rays(grid, *rays, lambda x, _: (x[:, 0] + gain, x), 0.1)
+    assert rendered.opacity.cpu().numpy() == pytest.approx(1 - math.exp(-2))
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        rendered.opacity.backward()
 
 
 @pytest.mark.parametrize("learned", ["pose", "lens"])

@@ -18,7 +18,7 @@ from torch import nn
 import raygrid
 from raygrid import compat, nerf
 from raygrid.compat import torch_ngp
-from raygrid.nerf.training.trainer import Budget
+from raygrid.nerf.training.schedule import Budget
 
 ROOT = Path(__file__).parents[2]
 MANUAL = [ROOT / "docs" / f"{page}.md" for page in ("operators", "mesh", "attention")]

@@ -64,3 +64,9 @@ def test_mesh_example_learns(figure_from, name, tmp_path):
 def test_reflections_reach_the_side_streets_of_a_town(figure_from):
     # The two streets that the mast sees are a fifth of the open ground.
     assert 25 < figure_from("coverage_map", "--rays", 100_000, "--size", 60) < 100
+
+
+def test_the_extra_loss_example_trains(small_capture, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["extra_loss.py", str(small_capture), str(tmp_path), "40"])
+    runpy.run_path(str(EXAMPLES / "extra_loss.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[0]) > 14

@@ -1,5 +1,6 @@
 """What each rank does in test_ranks.py. It leaves its findings in FOLDER/RANK.pt."""
 
+import copy
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from step_oracle import flat, last_rays, step_gradients
 from torch import nn
 from typer.testing import CliRunner
 
@@ -83,12 +85,10 @@ def mixed_frames(capture):
 
 
 def snapshot(trainer):
-    field, state = trainer.field, trainer.state
-    tensors = field.parameters, field.bricks, state["density"], state["second_moments"]
-    tensors += (state["exposures"],)
-    figures = trainer.figures()
-    counts = figures.step, figures.skipped_steps, float(trainer.control[1])
-    return [tensor.cpu().clone() for tensor in tensors], counts
+    state, last = trainer.state, trainer.statistics()
+    shared = [t for name, t in state.items() if name not in ("ray_count", "loss_scale")]
+    counts = last.step, last.skipped_steps, float(trainer.work.control["step"])
+    return [t.cpu().clone() for t in (*trainer.field.state_dict().values(), *shared)], counts
 
 
 def steps(ranks, capture):
@@ -98,37 +98,30 @@ def steps(ranks, capture):
     trainer = nerf.Trainer(photos, ranks.device, settings, ranks=ranks)
     found = {"space": trainer.field.space, "settings": settings}
     exposures = Exposures(5, ranks.share(range(5)), ranks.device, ranks)
-    for row, photo in zip(exposures.own, ranks.share(range(5)), strict=True):
-        row[3:6], row[6:] = 2 - photo, 9
+    exposures.own["slope"].copy_(2 - exposures.own_rows[:, None])
+    exposures.own["curvature"].fill_(9)
     exposures.refit(torch.ones(1, device=ranks.device), 1.0)
-    found["refitted"] = exposures.table[:, 0].cpu(), exposures.own[:, 0].cpu()
-    trainer.train(steps=40)
+    found["refitted"] = exposures.table["gain"][:, 0].cpu(), exposures.own["gain"][:, 0].cpu()
+    found["loss_scale"] = trainer.train(steps=40).loss_scale
 
     trainer.compute_gradients()
-    found["gains"] = trainer.exposures.table[:, :3].cpu().clone()
-    found["field"] = (
-        trainer.field.parameters.cpu().clone(),
-        trainer.field.bricks.cpu().clone(),
-    )
-    found["shape"], found["rays"] = (
-        trainer.field.shape,
-        trainer.rays[: trainer.figures().rays].clone(),
-    )
-    found["gradient"] = (trainer.gradients * trainer.control[2]).cpu()
+    found["gains"] = trainer.state["exposure.gain"].cpu().clone()
+    found["field"], found["rays"] = copy.deepcopy(trainer.field).cpu(), last_rays(trainer)
+    found["gradient"] = {name: part.cpu() for name, part in step_gradients(trainer).items()}
     trainer.apply_gradients()
     trainer.steps += 1
 
     found["before_overflow"] = snapshot(trainer)
     if ranks.rank == ranks.count - 1:
-        trainer.settings = replace(settings, distortion_weight=1e38)
-        trainer.state["figures"].copy_(trainer.figures()._replace(loss_scale=2.0**20).as_words())
+        trainer.work.settings = replace(settings, distortion_weight=1e38)
+        trainer.state["loss_scale"].fill_(2.0**20)
     trainer.train(steps=42)
     found["after_overflow"] = snapshot(trainer)
 
-    trainer.settings = settings
-    trainer.state["figures"].copy_(trainer.figures()._replace(loss_scale=128.0).as_words())
+    trainer.work.settings = settings
+    trainer.state["loss_scale"].fill_(128.0)
     trainer.seconds += 0.1 * ranks.rank  # Clocks disagree, and one rank is slower.
-    for _ in trainer.run(nerf.training.trainer.Budget(ranks.greatest(trainer.seconds) + 0.3)):
+    for _ in trainer.run(nerf.training.schedule.Budget(ranks.greatest(trainer.seconds) + 0.3)):
         time.sleep(0.01 * ranks.rank)
     found["timed"] = snapshot(trainer)
     return found
@@ -139,7 +132,7 @@ def whole_run(ranks, capture, folder):
     photos_module._decode = lambda frame, *rest: read.append(frame.path) or decode(frame, *rest)
 
     def interrupt(progress):
-        if progress.figures.step >= 32 and ranks.rank == ranks.count - 1:
+        if progress.statistics.step >= 32 and ranks.rank == ranks.count - 1:
             signal.raise_signal(signal.SIGTERM)
 
     options, message = {"device": ranks.device, "steps": STEPS}, None
@@ -149,7 +142,7 @@ def whole_run(ranks, capture, folder):
         message = str(stop)
     run = nerf.train(capture, folder / "run", resume=True, **options)
     photos_module._decode = decode
-    field = run.field.parameters.cpu(), run.field.bricks.cpu()
+    field = flat(run.field).cpu(), run.field.occupancy.cpu()
     return {"interrupt": message, "read": set(read), "field": field, "metrics": run.metrics}
 
 

@@ -1,10 +1,13 @@
 """Arguments that several commands take."""
 
+import runpy
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from PIL import ImageColor
+
+from raygrid.nerf.model.module_field import FieldSource
 
 CapturePath = Annotated[
     Path, typer.Argument(metavar="CAPTURE", help="A folder of photos, a file of poses, or a video.")
@@ -17,7 +20,24 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier
 Background = Annotated[str, typer.Option(help="A colour's name, or #rrggbb.")]
 Host = Annotated[str, typer.Option(help="The viewer's address; 0.0.0.0 lets other machines in.")]
 Port = Annotated[int | None, typer.Option(help="The viewer's port; else the first free from 8080.")]
+OwnField = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:NAME", help="Your own module, or the class that makes it."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_own_field(text: str | None) -> FieldSource | None:
+    """Runs the user's file, and takes one of its names."""
+    if text is None:
+        return None
+    file, _, name = text.rpartition(":")
+    if not file:
+        raise ValueError(f"--field must be FILE.py:NAME, not {text}")
+    source: FieldSource | None = runpy.run_path(file).get(name)
+    if not callable(source):
+        raise ValueError(f"{file}: it defines no class, function or module named {name}")
+    return source
 
 
 def parse_colour(text: str) -> list[float]:

@@ -11,10 +11,10 @@ from raygrid.nerf import Progress
 
 
 def _describe(progress: Progress) -> str:
-    figures = progress.figures
+    statistics = progress.statistics
     left = progress.seconds * (1 / max(progress.fraction, 1e-6) - 1)
-    scores = f"loss {figures.loss:.5f}  PSNR {figures.psnr:.1f} dB"
-    return f"{progress.fraction:4.0%}  step {figures.step}  {scores}  {left:.0f} s left"
+    scores = f"loss {statistics.loss:.5f}  PSNR {statistics.psnr:.1f} dB"
+    return f"{progress.fraction:4.0%}  step {statistics.step}  {scores}  {left:.0f} s left"
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from raygrid.cli.terminal import say
 from raygrid.nerf.cameras.paths import Flight, flight_among, flight_around, flight_through
 from raygrid.nerf.export.mesh_files import claim_mesh_file, write_mesh
 from raygrid.nerf.geometry.surface import MAX_RESOLUTION
-from raygrid.nerf.model.field import Renderer
+from raygrid.nerf.model.base import Renderer
 from raygrid.nerf.render.output import check_fps, is_video
 from raygrid.nerf.runs.checkpoint import Checkpoint, checkpoint_path
 from raygrid.nerf.runtime.devices import choose_device, explaining_memory
@@ -127,6 +127,7 @@ def render(
     mesh_up: MeshUp = None,
     device: options.Device = "auto",
     overwrite: options.Overwrite = False,
+    field: options.OwnField = None,
 ) -> None:
     """Render new views from a run's checkpoint. The capture is not needed."""
     if views is not None and cameras is not None:
@@ -136,7 +137,7 @@ def render(
     out, ranks = out or checkpoint_path(run).parent / "renders", nerf.join_ranks(device)
     orbit_count = max(round(_ORBIT_SECONDS * fps), 1) if is_video(out) else _ORBIT_PICTURES
     with ranks.failing_together(), explaining_memory(run, "the field", _OTHER_DEVICE):
-        checkpoint = nerf.load_checkpoint(run, ranks.device)
+        checkpoint = nerf.load_checkpoint(run, ranks.device, field=options.load_own_field(field))
         chosen = _choose_cameras(checkpoint, cameras or views, frames, orbit_count)
         with explaining_memory(run, "the meshes", "try a smaller --mesh"):
             stage = _stage(checkpoint, _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up))
@@ -187,13 +188,16 @@ def export(
     upright: Annotated[
         bool, typer.Option("--upright", help="Stand it on the origin, for Blender and the like.")
     ] = False,
+    field: options.OwnField = None,
 ) -> None:
     """Write a run's surface as a coloured mesh or point cloud, in the capture's coordinates."""
     if launched_rank() > 0:
         return
     out = out or checkpoint_path(run).parent / ("points.ply" if points else "mesh.ply")
     with explaining_memory(run, "the field", _OTHER_DEVICE):
-        checkpoint = nerf.load_checkpoint(run, choose_device(device))
+        checkpoint = nerf.load_checkpoint(
+            run, choose_device(device), field=options.load_own_field(field)
+        )
     with claim_mesh_file(out, overwrite) as output, work_display("finding the surface") as show:
         least = _VERTEX_BYTES * (resolution or 64) ** 2
         output.require_room(least, least)
@@ -228,13 +232,14 @@ def view(
     mesh_size: MeshSize = None,
     mesh_up: MeshUp = None,
     device: options.Device = "auto",
+    field: options.OwnField = None,
 ) -> None:
     """Look around a run in the browser. The page follows the checkpoint when it is saved anew."""
     if launched_rank() > 0:
         return
-    path, chosen = checkpoint_path(run), choose_device(device)
+    path, chosen, own = checkpoint_path(run), choose_device(device), options.load_own_field(field)
     with explaining_memory(run, "the field", _OTHER_DEVICE):
-        stamp, checkpoint = _stamp(path), nerf.load_checkpoint(path, chosen)
+        stamp, checkpoint = _stamp(path), nerf.load_checkpoint(path, chosen, field=own)
         meshes = _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up)
         with nerf.Viewer(host, port) as viewer, suppress(KeyboardInterrupt):
             _show(viewer, checkpoint, meshes)
@@ -245,7 +250,7 @@ def view(
                     stamp = latest
                     # The page keeps the field that it has while the file is gone or half copied.
                     with suppress(nerf.CheckpointError):
-                        _show(viewer, nerf.load_checkpoint(path, chosen), meshes)
+                        _show(viewer, nerf.load_checkpoint(path, chosen, field=own), meshes)
 
 
 def _show(viewer: nerf.Viewer, checkpoint: Checkpoint, meshes: list[nerf.Mesh]) -> None:

@@ -15,14 +15,16 @@ from raygrid.cli import options
 from raygrid.cli.progress import progress_display
 from raygrid.cli.terminal import say
 from raygrid.nerf.cameras.views import rolled
+from raygrid.nerf.data.formats.listing import REPEATED
 from raygrid.nerf.data.photos import over_background, read_photo
+from raygrid.nerf.model.config import BUILT_SIZES
 from raygrid.nerf.render.depth import shade_depth
 from raygrid.nerf.runs.folder import claim_run
 from raygrid.nerf.runtime.devices import choose_device
 from raygrid.nerf.runtime.outputs import claim_file
 from raygrid.nerf.runtime.pictures import encode_png
 from raygrid.nerf.runtime.ranks import launched_rank
-from raygrid.nerf.training.trainer import Budget
+from raygrid.nerf.training.schedule import Budget
 from raygrid.nerf.viewer.server import LOOPBACK
 
 _DEMO_SECONDS = {"cuda": 3.0, "cpu": 20.0}
@@ -40,7 +42,8 @@ def _describe_photos(capture: nerf.Capture) -> str:
     trained = {frame.path for frame in capture.train}
     held_out = {frame.path for frame in capture.test} - trained
     unused = {frame.path for frame in capture.frames} - trained - held_out
-    others = {"held out": len(held_out), "not used": len(unused), "skipped": len(capture.skipped)}
+    skipped = sum(skip.reason != REPEATED for skip in capture.skipped)
+    others = {"held out": len(held_out), "not used": len(unused), "skipped": skipped}
     rest = ", ".join(f"{count} {kind}" for kind, count in others.items() if count)
     total = len(trained) + sum(others.values())
     return f"Training on {len(trained)} of {total} photos" + (f" ({rest})" if rest else "")
@@ -52,7 +55,7 @@ def _train(
     if launched_rank() > 0:
         return nerf.train(capture, out, **arguments)
 
-    def start(field: nerf.RadianceField, loaded: nerf.Capture) -> None:
+    def start(field: nerf.Field, loaded: nerf.Capture) -> None:
         say(_describe_photos(loaded))
         if viewer is not None:
             splits = loaded.train, loaded.test if loaded.held_out else []
@@ -98,12 +101,20 @@ def train(
     view: Annotated[bool, typer.Option("--view", help="Watch it in the browser.")] = False,
     host: options.Host = LOOPBACK,
     port: options.Port = None,
+    size: Annotated[
+        str | None, typer.Option(help=f"The built-in field's size: {' or '.join(BUILT_SIZES)}.")
+    ] = None,
+    field: options.OwnField = None,
 ) -> None:
     """Train a radiance field: by default for 15 s on a GPU, or 120 s on a CPU."""
     if resume and seed is not None:
         raise ValueError("a resumed run keeps its seed: leave out --seed")
     if resume and samples is not None:
         raise ValueError("a resumed run keeps its samples a step: leave out --samples")
+    if resume and size is not None:
+        raise ValueError("a resumed run keeps its size: leave out --size")
+    config = nerf.FieldConfig() if size is None else nerf.FieldConfig.named(size)
+    settings = nerf.Settings(config=config, seed=seed or 0, sample_budget=samples)
     if not view and (host, port) != (LOOPBACK, None):
         raise ValueError("--host and --port are for the viewer: add --view")
     arguments: dict[str, Any] = {
@@ -112,7 +123,8 @@ def train(
         "downscale": downscale,
         "test_every": test_every,
         "device": device,
-        "settings": None if resume else nerf.Settings(seed=seed or 0, sample_budget=samples),
+        "settings": None if resume else settings,
+        "field": options.load_own_field(field),
         "resume": resume,
         "overwrite": overwrite,
     }
@@ -175,6 +187,7 @@ def evaluate(
     device: options.Device = "auto",
     as_json: options.AsJson = False,
     overwrite: options.Overwrite = False,
+    field: options.OwnField = None,
 ) -> None:
     """Score a run on its capture's test views."""
     colour = options.parse_colour(background)
@@ -186,6 +199,7 @@ def evaluate(
         pictures=out,
         overwrite=overwrite,
         distributed=True,
+        field=options.load_own_field(field),
     )
     if launched_rank() == 0:
         print(json.dumps(metrics, indent=2) if as_json else _describe_scores(metrics))

@@ -11,29 +11,40 @@ from raygrid.nerf.export.mesh_reader import load_mesh
 from raygrid.nerf.geometry.surface import extract_mesh
 from raygrid.nerf.geometry.upright import UprightFrame, upright_frame
 from raygrid.nerf.model import _fakes  # noqa: F401
-from raygrid.nerf.model.field import RadianceField, Render
+from raygrid.nerf.model.base import Field, Render
+from raygrid.nerf.model.config import FieldConfig, FieldLayout
+from raygrid.nerf.model.field import RadianceField
 from raygrid.nerf.model.mesh import Mesh
+from raygrid.nerf.model.module_field import ModuleField
+from raygrid.nerf.model.space import SceneSpace
 from raygrid.nerf.render.depth import surface_normals
 from raygrid.nerf.render.output import render_views
 from raygrid.nerf.render.staging import Stage
-from raygrid.nerf.runs.checkpoint import load_checkpoint
+from raygrid.nerf.runs.checkpoint import Checkpoint, load_checkpoint
 from raygrid.nerf.runs.evaluation import evaluate, load_field
 from raygrid.nerf.runs.saving import Progress
 from raygrid.nerf.runs.training import Run, train
 from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
 from raygrid.nerf.runtime.ranks import Ranks, join_ranks
+from raygrid.nerf.training.batch import Batch
 from raygrid.nerf.training.settings import Settings
 from raygrid.nerf.training.trainer import Trainer
 from raygrid.nerf.viewer import Viewer
 
 __all__ = [
+    "Batch",
     "Capture",
     "CaptureError",
     "CaptureWarning",
+    "Checkpoint",
     "CheckpointError",
+    "Field",
+    "FieldConfig",
+    "FieldLayout",
     "Frame",
     "Mask",
     "Mesh",
+    "ModuleField",
     "PhotoSet",
     "Progress",
     "RadianceField",
@@ -41,6 +52,7 @@ __all__ = [
     "RaygridError",
     "Render",
     "Run",
+    "SceneSpace",
     "Settings",
     "Stage",
     "Trainer",

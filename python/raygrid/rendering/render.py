@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 
 from raygrid._core.checks import as_matrix
-from raygrid._core.native import refusing_backward, wants_gradient
 from raygrid.rendering.occupancy import OccupancyGrid
 from raygrid.rendering.rays import broadcast_rays
 from raygrid.rendering.samples import Samples
 from raygrid.rendering.volume import composite
 
 _MIN_SAMPLES_A_ROUND = 8
-_NO_GRADIENTS = (
-    "gradients through render_rays: train with OccupancyGrid.march and composite, or call it "
-    "under torch.no_grad()"
-)
 
 
 class RenderedRays(NamedTuple):
@@ -36,6 +31,7 @@ class RenderedRays(NamedTuple):
     depth: Tensor
 
 
+@torch.no_grad()
 def render_rays(
     occupancy: OccupancyGrid,
     origins: Tensor,
@@ -51,9 +47,7 @@ def render_rays(
 ) -> RenderedRays:
     """Renders a field for inference, in bounded memory and with early ray termination.
 
-    The result is that of `occupancy.march` and `composite`, but has no gradients. If the rays or
-    the field require one, a backward pass through the result raises; under `torch.no_grad()` the
-    result is a constant.
+    The result is that of `occupancy.march` and `composite`, but it does not require grad.
 
     Args:
         occupancy: the grid to march through.
@@ -79,17 +73,15 @@ def render_rays(
     """
     if chunk < 1:
         raise ValueError(f"chunk must be positive, not {chunk}")
-    recording, learns = torch.is_grad_enabled(), wants_gradient(origins, directions)
     origins, directions = broadcast_rays(origins, directions)
     batch, device = origins.shape[:-1], origins.device
-    origins, directions = as_matrix(origins).detach(), as_matrix(directions).detach()
+    origins, directions = as_matrix(origins), as_matrix(directions)
     nears, fars = (
-        torch.as_tensor(t, dtype=torch.float32, device=device).detach().expand(batch).flatten()
+        torch.as_tensor(t, dtype=torch.float32, device=device).expand(batch).flatten()
         for t in (near, far)
     )
     nears, transmittance = nears.clone(), torch.ones_like(nears)
     totals: list[Tensor] = []
-    probed = False
     rays = torch.arange(len(origins), device=device)
     for alive in rays.split(max(chunk // _MIN_SAMPLES_A_ROUND, 1)):
         share = min(_MIN_SAMPLES_A_ROUND, chunk)
@@ -98,16 +90,10 @@ def render_rays(
             samples = occupancy.march(
                 *ray, step, cone=cone, near=nears[alive], far=fars[alive], max_samples=share
             )
-            inputs = samples.positions(*ray), samples.per_sample(ray[1])
-            if recording and not (learns or probed):
-                # A few samples show whether the field has anything to learn, in little memory.
-                learns = wants_gradient(*field(*(x[:_MIN_SAMPLES_A_ROUND] for x in inputs)))
-                probed = len(samples) > 0
-            with torch.no_grad():
-                density, values = field(*inputs)
-                parts, remaining = _blend(
-                    samples, density, values, transmittance[alive], min_transmittance
-                )
+            density, values = field(samples.positions(*ray), samples.per_sample(ray[1]))
+            parts, remaining = _blend(
+                samples, density, values, transmittance[alive], min_transmittance
+            )
             totals = totals or [part.new_zeros(len(rays), *part.shape[1:]) for part in parts]
             for total, part in zip(totals, parts, strict=True):
                 total[alive] += part
@@ -119,8 +105,6 @@ def render_rays(
             nears[alive] = ends
             alive = alive[advanced]
             share = min(2 * share, chunk // max(len(alive), 1))
-    if learns:
-        totals = [refusing_backward(total, _NO_GRADIENTS) for total in totals]
     return RenderedRays(*(total.view(batch + total.shape[1:]) for total in totals))
 
 

@@ -18,6 +18,7 @@ from capture_files import (
     write_transforms,
 )
 from PIL import Image
+from step_oracle import flat, last_rays
 
 from raygrid import nerf
 from raygrid._core.extras import MissingExtraError
@@ -268,17 +269,15 @@ def test_only_masked_pixels_are_left_out_of_a_step(tmp_path, device):
     Image.new("RGBA", (16, 12), MASKED_PIXEL).save(tmp_path / "images/b.png")
     photos = nerf.PhotoSet(nerf.load_capture(tmp_path).frames)
     trainer = nerf.Trainer(photos, device, nerf.Settings(sample_budget=8192))
-    trainer.sample_capacity = 2**19  # Room for every ray, at a GPU's finer steps too.
-    trainer.state["figures"][1] = 300
-    figures = trainer.train(steps=1)
-    rays = trainer.rays[: figures.rays].cpu()
-    kept, photo, samples = rays[:, 13] == 1, rays[:, 14], rays[:, 15]
+    trainer.work.sample_capacity = 2**19  # Room for every ray, at a GPU's finer steps too.
+    trainer.state["ray_count"].fill_(300)
+    dropped = trainer.train(steps=1).dropped_rays
+    rays = last_rays(trainer)
+    kept, photo = rays["kept"] == 1, rays["photo"]
     assert kept[photo != 0].all()
     assert 0.3 < kept[photo == 0].float().mean() < 0.7
-    assert (figures.dropped_rays, samples[~kept].sum()) == ((~kept).sum(), 0)
-    through = rays[kept & (photo == 0)]
-    camera = trainer.field.space.to_scene(photos.cameras[0])
-    assert (camera.project(through[:, :3] + through[:, 3:6])[:, 0] < 8).all()
+    assert (dropped, rays["samples"][~kept].sum()) == ((~kept).sum(), 0)
+    assert (rays["pixel"][kept & (photo == 0), 0] < 8).all()
 
 
 def test_what_masks_hide_changes_neither_the_field_nor_the_score(tmp_path, deterministic):
@@ -296,7 +295,7 @@ def test_what_masks_hide_changes_neither_the_field_nor_the_score(tmp_path, deter
         assert fit_space(photos).levels > 1
         trainer = nerf.Trainer(photos, "cpu", nerf.Settings(sample_budget=2048))
         trainer.train(steps=4)
-        results.append((trainer.field.parameters, score_field(trainer.field, capture.test)["psnr"]))
+        results.append((flat(trainer.field), score_field(trainer.field, capture.test)["psnr"]))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     render = trainer.field.render(capture.test[0].camera).colour.numpy()
     assert results[0][1] == pytest.approx(

@@ -18,7 +18,7 @@ def test_fox(captures):
     assert [8 * v for v in camera.lens()[:4]] == pytest.approx([1375.52, 1374.49, 554.558, 965.268])
     assert camera.distortion == (0.0578421, -0.0805099, -0.000980296, 0.00015575, 0)
     space = fit_space(nerf.PhotoSet(capture.train[::3]))
-    assert space.levels > 1
+    assert space.contracted
     assert math.hypot(*space.centre) < 1
 
 
@@ -54,7 +54,7 @@ def test_fern(captures):
     assert (camera.width, camera.height) == (504, 378)
     assert camera.lens()[:4] == pytest.approx([407.566, 407.566, 252, 189], abs=1e-3)
     space = fit_space(nerf.PhotoSet(capture.train))
-    assert space.levels > 1
+    assert space.contracted
     for frame in capture.frames:
         centre = frame.camera.position.new_tensor(space.centre)
         near, far = frame.depth_range

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from commands import refusal, succeed
 from helpers import assert_near
 from known_fields import COLOUR, RADIUS, TRAINED, in_ball, point, uniform_field
 from step_oracle import exact_parameters, flat, step_gradients
@@ -220,12 +221,23 @@ def test_a_module_trains_saves_scores_and_resumes(small_capture, device, tmp_pat
     own = Small(run.field.layout)
     assert nerf.load_field(tmp_path, device, field=own).module is own
     assert flat(own).equal(flat(run.field))
-    with pytest.raises(nerf.CheckpointError, match="is a Small, whose code .* pass it as `field`"):
+    with pytest.raises(nerf.CheckpointError, match=r"is a Small, whose code .* pass it as `field`"):
         nerf.load_field(tmp_path)
     with pytest.raises(nerf.CheckpointError, match="the run's Small does not fit this one"):
         nerf.load_field(tmp_path, field=nn.Linear(1, 1))
     resumed = nerf.train(small_capture, tmp_path, steps=204, resume=True, **options).metrics
     assert (resumed["steps"], resumed["psnr"]) == (204, pytest.approx(again["psnr"], abs=0.5))
+
+
+def test_the_commands_take_a_module_from_a_file(small_capture, tmp_path):
+    own, run = ("--field", f"{__file__}:Small"), tmp_path / "run"
+    tiny = "--steps", 2, "--downscale", 4, "--samples", 2048
+    scores = succeed("train", small_capture, "--out", run, *tiny, *own).stdout
+    assert succeed("eval", run, *own).stdout in scores
+    succeed("render", run, "--frames", 1, *own)
+    assert (run / "renders/orbit_0000.png").exists()
+    assert refusal("eval", run).endswith("pass it as --field")
+    assert "defines no class" in refusal("eval", run, "--field", f"{__file__}:Absent")
 
 
 def test_a_subclass_is_trained_and_rendered_through_its_own_query(photos, device):

@@ -36,7 +36,7 @@ def train(small_capture, out):
 
 
 def at_step(step, action):
-    return lambda progress: action() if progress.figures.step == step else None
+    return lambda progress: action() if progress.statistics.step == step else None
 
 
 def raiser(error):

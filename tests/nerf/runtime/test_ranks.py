@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 import ranks_worker as worker
 import torch
-from helpers import assert_near, exact, read_video
+from helpers import assert_near, read_video
 from PIL import Image
+from step_oracle import expected_step, flat
 
-from raygrid import nerf, reference
+from raygrid import nerf
 from raygrid.nerf.cameras.views import orbit
 from raygrid.nerf.data.bounds import fit_space
 from raygrid.nerf.runtime.ranks import join_ranks
@@ -73,17 +74,18 @@ def test_shares_give_the_scene_that_all_the_photos_give(job, small_capture):
 
 def test_the_gradient_is_the_mean_over_all_photos(job):
     first = job.found[0]["steps"]
-    field = nerf.RadianceField(first["space"], first["shape"], *first["field"])
-    parameters = exact(field.parameters if job.device == "cpu" else field.parameters.half())
-    rays = job.each("steps", "rays")
+    rays, total, tolerance = job.each("steps", "rays"), {}, {}
     for rank, own in enumerate(rays):
         weight = len(range(rank, 5, job.count)) / 5
-        gains = exact(first["gains"][rank :: job.count])
-        loss = reference.field_loss(field, parameters, own, first["settings"], gains, step=40)
-        (weight * loss).backward()
-    for gradient in job.each("steps", "gradient"):
-        assert_near(gradient, parameters.grad, 2e-3 if job.device == "cpu" else 5e-2)
-    assert len({float(own[0, 12]) for own in rays}) == job.count, "ranks drew the same rays"
+        step = first["settings"], first["gains"][rank :: job.count], 40, first["loss_scale"]
+        _, gradients, tolerances = expected_step(first["field"], own, *step, job.device)
+        for name in first["gradient"]:
+            total[name] = total.get(name, 0) + weight * gradients[name]
+            tolerance[name] = max(tolerance.get(name, 0), tolerances[name])
+    for gradients in job.each("steps", "gradient"):
+        for name, gradient in gradients.items():
+            assert_near(gradient, total[name], tolerance[name])
+    assert len({float(own["jitter"][0]) for own in rays}) == job.count, "ranks drew the same rays"
 
 
 def test_exposures_are_fitted_from_every_ranks_rays(job):
@@ -127,8 +129,8 @@ def test_quality_matches_one_process_at_the_same_total_batch(job, small_capture,
     assert [view["photo"] for view in stored["views"]] == [v["photo"] for v in alone["views"]]
     saved = nerf.load_field(job.folder / "run", "cpu")
     for parameters, bricks in job.each("run", "field"):
-        assert parameters.equal(saved.parameters)
-        assert bricks.equal(saved.bricks)
+        assert parameters.equal(flat(saved))
+        assert bricks.equal(saved.occupancy)
 
 
 def test_each_rank_reads_only_its_share_of_the_photos(job, small_capture):

@@ -24,6 +24,7 @@ from known_fields import (
 )
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from step_oracle import flat
 
 from raygrid import nerf
 from raygrid.nerf.viewer import refinement
@@ -233,7 +234,7 @@ def test_the_page_shows_training_as_it_goes(browser, small_capture, tmp_path, de
         wait_for_picture(page, lambda shot: (shot[..., 0] - shot[..., 1] > 0.3).mean() > 0.003)
         process.send_signal(signal.SIGINT)
         assert "interrupted: saved step" in process.communicate(timeout=PATIENCE)[1]
-    assert nerf.load_checkpoint(tmp_path).field.parameters.isfinite().all()
+    assert flat(nerf.load_checkpoint(tmp_path).field).isfinite().all()
 
 
 def test_the_viewer_outlasts_training_and_leaves_its_result_alone(
@@ -250,7 +251,7 @@ def test_the_viewer_outlasts_training_and_leaves_its_result_alone(
     assert printed.endswith("until Ctrl-C\n")
     assert shown[0].startswith("PSNR ")
     seen, unseen = (nerf.load_field(tmp_path / name, "cpu") for name in ("seen", "unseen"))
-    torch.testing.assert_close(seen.parameters, unseen.parameters)
+    torch.testing.assert_close(flat(seen), flat(unseen))
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from raygrid.nerf.geometry.marching_cubes import zero_surface
 from raygrid.nerf.geometry.survey import Survey, with_longest_side
 from raygrid.nerf.geometry.tsdf import DepthView, VoxelGrid, fuse_tsdf, paint
 from raygrid.nerf.geometry.upright import UprightFrame
-from raygrid.nerf.model.field import RadianceField
+from raygrid.nerf.model.base import Field
 from raygrid.nerf.model.mesh import Mesh
 from raygrid.nerf.runtime.devices import explaining_memory, require_memory
 from raygrid.nerf.runtime.errors import RaygridError
@@ -34,7 +34,7 @@ _CAPTURE_COORDINATES = "the capture's coordinates"
 
 
 def extract_mesh(
-    field: RadianceField,
+    field: Field,
     cameras: Sequence[Camera],
     *,
     resolution: int | None = None,
@@ -113,7 +113,7 @@ def _cropped(camera: Camera, corners: Tensor) -> Camera | None:
     return replace(camera, width=width, height=height, cx=camera.cx - left, cy=camera.cy - top)
 
 
-def _scene_box(field: RadianceField, bounds: Sequence[float], frame: UprightFrame | None) -> Tensor:
+def _scene_box(field: Field, bounds: Sequence[float], frame: UprightFrame | None) -> Tensor:
     """The bounds [2, 3] in scene space, along the frame's axes."""
     if len(bounds) != 6 or not all(0 < bounds[i + 3] - bounds[i] < math.inf for i in range(3)):
         raise ValueError(
@@ -124,9 +124,9 @@ def _scene_box(field: RadianceField, bounds: Sequence[float], frame: UprightFram
     return ((box - (frame.from_capture(centre) if frame else centre)) / field.space.scale).float()
 
 
-def _default_box(field: RadianceField, survey: Survey, axes: Tensor) -> Tensor:
+def _default_box(field: Field, survey: Survey, axes: Tensor) -> Tensor:
     """A box [2, 3] along `axes`, with a margin, so that no surface lies in its walls."""
-    if field.space.levels == 1:
+    if not field.space.contracted:
         half_size = torch.tensor(field.space.half_size).float() @ axes.abs().float()
         box = torch.stack([-half_size, half_size])
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from raygrid.nerf.cameras.views import spread_over
 from raygrid.nerf.geometry.tsdf import DepthView
-from raygrid.nerf.model.field import RadianceField
+from raygrid.nerf.model.base import Field
 from raygrid.nerf.runtime.errors import RaygridError
 from raygrid.rendering.camera import Camera
 
@@ -25,7 +25,7 @@ class Survey:
         distance: the median distance from a camera to the surface.
     """
 
-    def __init__(self, field: RadianceField, cameras: Sequence[Camera]) -> None:
+    def __init__(self, field: Field, cameras: Sequence[Camera]) -> None:
         if not cameras:
             raise ValueError("cameras is empty")
         views = [
@@ -38,7 +38,7 @@ class Survey:
         self.distance = float(distances.median())
         self._points = torch.cat([points for points, _ in clouds])
         self._strays = _BOUNDED_STRAYS
-        if field.space.levels > 1:
+        if field.space.contracted:
             self._points = self._points[distances <= _FOREGROUND * self.distance]
             self._strays = _UNBOUNDED_STRAYS
 

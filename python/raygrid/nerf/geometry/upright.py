@@ -8,7 +8,7 @@ from torch import Tensor
 
 from raygrid.nerf.cameras.views import up_direction
 from raygrid.nerf.geometry.survey import Survey
-from raygrid.nerf.model.field import RadianceField
+from raygrid.nerf.model.base import Field
 from raygrid.nerf.model.mesh import axes_about
 from raygrid.rendering.camera import Camera
 
@@ -31,7 +31,7 @@ class UprightFrame:
         return (points - self.origin) @ self.axes
 
 
-def upright_frame(field: RadianceField, cameras: Sequence[Camera]) -> UprightFrame:
+def upright_frame(field: Field, cameras: Sequence[Camera]) -> UprightFrame:
     """The frame in which a scene stands upright, with the middle of its base at the origin.
 
     Args:

@@ -11,7 +11,7 @@ from raygrid._core.checks import autocast_dtype, working_dtype
 from raygrid._core.native import ops, refuse_forward_mode
 from raygrid.encoding.functions import spherical_harmonics
 from raygrid.encoding.grid_layout import GridLayout
-from raygrid.nerf.model.base import WHITE, Field, Render, Renderer, RenderRows  # noqa: F401
+from raygrid.nerf.model.base import Field, RenderRows
 from raygrid.nerf.model.config import FieldLayout
 from raygrid.nn.mlp import FusedMLP
 from raygrid.rendering.camera import Camera

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from raygrid.nerf.model.field import Render
+from raygrid.nerf.model.base import Render
 from raygrid.rendering.camera import Camera
 
 SOLID = 0.5

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from raygrid.nerf.cameras.views import spread_over
-from raygrid.nerf.model.field import WHITE, Renderer
+from raygrid.nerf.model.base import WHITE, Renderer
 from raygrid.nerf.render.depth import depth_range, shade_depth, shade_normals, surface_normals
 from raygrid.nerf.render.video import find_ffmpeg, video_writer
 from raygrid.nerf.runtime.devices import explaining_memory, require_memory

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from raygrid.mesh import Scene
-from raygrid.nerf.model.field import WHITE, RadianceField, Render
+from raygrid.nerf.model.base import WHITE, Field, Render
 from raygrid.nerf.model.mesh import Mesh, join_meshes
 from raygrid.rendering.camera import Camera
 
@@ -25,7 +25,7 @@ class Stage:
         meshes: in the capture's coordinates.
     """
 
-    def __init__(self, field: RadianceField, meshes: Sequence[Mesh]) -> None:
+    def __init__(self, field: Field, meshes: Sequence[Mesh]) -> None:
         if not meshes:
             raise ValueError("meshes is empty")
         self.field, self.space, self.device = field, field.space, field.device
@@ -45,7 +45,7 @@ class Stage:
         min_transmittance: float = 0.01,
         out_device: torch.device | str | None = None,
     ) -> Render:
-        """As `RadianceField.render`. Each ray's march ends where it meets a mesh, which then takes
+        """As `Field.render`. Each ray's march ends where it meets a mesh, which then takes
         the remaining transmittance, so haze and soft edges in front of a mesh blend over it.
 
         Args:

@@ -100,7 +100,7 @@ class Ranks:
             if failure is not None:
                 raise failure
 
-    def add_up(self, tensor: Tensor) -> None:
+    def reduce_sum(self, tensor: Tensor) -> None:
         """Sums in place. With NCCL, this joins the current stream and does not wait."""
         if self.joined:
             dist.all_reduce(tensor, group=self.device_group)

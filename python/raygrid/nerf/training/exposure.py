@@ -35,7 +35,7 @@ class Exposures:
         if self._ranks.joined:
             own = torch.stack([self.own[name] for name in _SUMS], 1)
             pooled = own.new_zeros(len(self.table), 2, 3).index_copy_(0, self.own_rows, own)
-            self._ranks.add_up(pooled)
+            self._ranks.reduce_sum(pooled)
             for name, sums in zip(_SUMS, pooled.unbind(1), strict=True):
                 self.table[name].copy_(sums)
         ops.field_refit_exposures(

@@ -46,7 +46,7 @@ class GradientExchange:
         # Ranks differ in their ray counts and loss scales.
         self._parameters.gradients.mul_(scale * self._weight)
         overflows.copy_(own_overflow)
-        self._ranks.add_up(message)
+        self._ranks.reduce_sum(message)
         usable = overflows == 0
         scale.copy_(usable)
         state["skipped_steps"].add_(~(usable | own_overflow))

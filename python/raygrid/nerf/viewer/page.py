@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raygrid.nerf.cameras.camera_file import format_cameras
-from raygrid.nerf.model.field import Render, Renderer
+from raygrid.nerf.model.base import Render, Renderer
 from raygrid.nerf.render.depth import shade_depth, shade_normals, surface_distance, surface_normals
 from raygrid.nerf.runs.saving import Progress
 from raygrid.nerf.runtime.pictures import as_bytes
@@ -107,9 +107,9 @@ class Viewer:
         """
         self._is_live, now = True, time.perf_counter()
         if now >= self._report_at:
-            self._report_at, figures = now + _REPORT_SECONDS, progress.figures
-            scores = f"training PSNR {figures.psnr:.1f} dB"
-            self._status.content = f"Step {figures.step}, {progress.seconds:.0f} s, {scores}"
+            self._report_at, statistics = now + _REPORT_SECONDS, progress.statistics
+            scores = f"training PSNR {statistics.psnr:.1f} dB"
+            self._status.content = f"Step {statistics.step}, {progress.seconds:.0f} s, {scores}"
             self._bar.value, self._bar.visible = 100 * progress.fraction, True
         if now >= self._move_at and self._draw(refine=now >= self._refine_at):
             spent = time.perf_counter() - now

@@ -6,7 +6,7 @@ from time import perf_counter
 
 import torch
 
-from raygrid.nerf.model.field import Render, Renderer
+from raygrid.nerf.model.base import Render, Renderer
 from raygrid.rendering.camera import Camera
 
 STRIP_SECONDS = 0.06
