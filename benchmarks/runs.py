@@ -59,16 +59,16 @@ def endure(arguments: argparse.Namespace, folder: Path) -> None:
     tenths: set[int] = set()
 
     def watch(progress: Progress) -> None:
-        statistics = progress.statistics
-        if not math.isfinite(statistics.loss):
-            raise SystemExit(f"the loss is {statistics.loss} at step {statistics.step}")
+        last = progress.statistics
+        if not math.isfinite(last.loss):
+            raise SystemExit(f"the loss is {last.loss} at step {last.step}")
         if (tenth := int(progress.fraction * 10)) not in tenths:
             tenths.add(tenth)
             # Not the peak: one from loading, or from an earlier part, would hide growth.
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             host = pages * resource.getpagesize() / 1e9
             print(
-                f"{progress.seconds:.0f} s, step {statistics.step}, {statistics.skipped_steps} skipped: "
+                f"{progress.seconds:.0f} s, step {last.step}, {last.skipped_steps} skipped: "
                 f"{torch.cuda.memory_reserved() / 1e9:.3f} GB on the GPU, {host:.3f} on the host",
                 flush=True,
             )

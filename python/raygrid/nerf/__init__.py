@@ -2,7 +2,8 @@
 
 from raygrid.nerf.cameras.camera_file import read_cameras
 from raygrid.nerf.cameras.paths import interpolate, path_through
-from raygrid.nerf.cameras.views import orbit, up_direction
+from raygrid.nerf.cameras.up import up_direction
+from raygrid.nerf.cameras.views import orbit
 from raygrid.nerf.data.capture import Capture, load_capture
 from raygrid.nerf.data.demo import make_demo_capture
 from raygrid.nerf.data.photos import Frame, Mask, PhotoSet

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raygrid.nerf.cameras.views import up_direction
+from raygrid.nerf.cameras.up import up_direction
 from raygrid.nerf.geometry.survey import Survey
 from raygrid.nerf.model.base import Field
 from raygrid.nerf.model.mesh import axes_about

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from raygrid.nerf.cameras.views import spread_over, up_direction
+from raygrid.nerf.cameras.up import up_direction
+from raygrid.nerf.cameras.views import spread_over
 from raygrid.nerf.model.space import SceneSpace
 from raygrid.nerf.viewer.poses import BrowserPose
 from raygrid.rendering.camera import Camera
