@@ -106,10 +106,11 @@ def run(mesh: trimesh.Trimesh, device: torch.device, backend: str, share: float)
     )
     if device.type == "cuda":
         print(f"refit, from a graph: {graph_ms(refit_twice, device) / 2:.3g} ms")
-    # A scene that a graph has held looks for moved vertices before every query.
     scene = raygrid.Scene(vertices, faces, backend=backend, quality="best")
 
     tracers = {"raygrid": functools.partial(scene.intersect, fields=())}
+    static = raygrid.Scene(vertices, faces, backend=backend, static=True)
+    tracers |= {"static": functools.partial(static.intersect, fields=())}
     tracers |= {"all fields": scene.intersect, "any hit": scene.occluded}
     peer = peer_tracer(vertices, faces)
     tracers |= dict([peer] if peer else [])
@@ -129,6 +130,10 @@ def run(mesh: trimesh.Trimesh, device: torch.device, backend: str, share: float)
             print(f"  {(peer[1](*rays) == hit).float().mean():.4%} of the faces are {peer[0]}'s")
 
     points, directions = (t[: int(1_000_000 * share**2)] for t in workloads["incoherent"])
+    one_ray = points[:1], directions[:1]
+    for name, own in (("watched", scene), ("static", static)):
+        cost = ms(functools.partial(own.intersect, *one_ray, fields=()), repeats=200)
+        print(f"one ray, {name}: {cost * 1e3:.3g} us")
     queries = {
         "nearest edge": lambda: scene.nearest_edges(points),
         "8 nearest edges": lambda: scene.nearest_edges(points, 8),

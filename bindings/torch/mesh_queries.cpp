@@ -1,12 +1,12 @@
 #include <cstdlib>
 
-#include "mesh_trees.h"
+#include "mesh_bvh.h"
 #include "raygrid/optix.h"
 
 namespace raygrid::binding {
 namespace {
 
-const std::string kForest = "Tensor tree, Tensor? parts, ";
+const std::string kSceneBvh = "Tensor bvh, Tensor? blases, ";
 const std::string kGeometry =
     "Tensor vertices, Tensor elements, Tensor spans, Tensor? transforms, ";
 
@@ -20,35 +20,52 @@ Limit read_limit(Call& call, const std::string& name, int64_t rows) {
   return {call.number(name), call.input("each_" + name, kReals, {rows})};
 }
 
-// `t` is empty but for the first face on a ray. `optix` is a scene's handle, or 0.
-void find(Call& call) {
+const std::string kSearchCall =
+    "int query, int width, Tensor first, Tensor? second, Tensor? each_low, Tensor? each_high, "
+    "Tensor? active, Tensor? skip, float low, float high";
+
+SearchCall read_search(Call& call) {
   const View first = call.input("first", kReals, {kAny, 3});
   const int64_t rows = first.size(0);
   const View skip = call.input("skip", {ScalarType::Long}, {rows, kAny});
-  SearchCall asked{.query = call.choice("query", Query::kEdgeNearestRay),
-                   .rows = rows,
-                   .width = call.int32("width"),
-                   .first = first,
-                   .second = call.input("second", {first.type()}, {rows, 3}),
-                   .low = read_limit(call, "low", rows),
-                   .high = read_limit(call, "high", rows),
-                   .active = call.input("active", {ScalarType::Bool}, {rows}).data<bool>(),
-                   .skip = skip.data<int64_t>(),
-                   .skip_width = skip.present() ? static_cast<int>(skip.size(1)) : 0,
-                   .searchable = call.input("searchable", {ScalarType::Bool}, {kAny}).data<bool>()};
+  return {.query = call.choice("query", Query::kEdgeNearestRay),
+          .rows = rows,
+          .width = call.int32("width"),
+          .first = first,
+          .second = call.input("second", {first.type()}, {rows, 3}),
+          .low = read_limit(call, "low", rows),
+          .high = read_limit(call, "high", rows),
+          .active = call.input("active", {ScalarType::Bool}, {rows}).data<bool>(),
+          .skip = skip.data<int64_t>(),
+          .skip_width = skip.present() ? static_cast<int>(skip.size(1)) : 0};
+}
+
+// `t` is empty but for the first face on a ray. `optix` is a scene's handle, or 0.
+void find(Call& call) {
+  SearchCall asked = read_search(call);
+  const int64_t rows = asked.rows;
+  asked.searchable = call.input("searchable", {ScalarType::Bool}, {kAny}).data<bool>();
   const bool with_t = asked.query == Query::kFirstOnRay;
   asked.ids = call.result(ScalarType::Long, {rows, asked.width}).data<int64_t>();
   const View t = call.result(ScalarType::Float, {with_t ? rows : 0});
   if (with_t) asked.t = t.data<float>();
   const auto optix = static_cast<uint64_t>(call.integer("optix"));
-  if (optix != 0) return optix_search(call, read_forest(call), optix, asked);
-  search(call, read_forest(call), asked);
+  if (optix != 0) return optix_search(call, read_scene_bvh(call), optix, asked);
+  search(call, read_scene_bvh(call), asked);
 }
-const Operator<find> kSearch(
-    "mesh_search(" + kForest +
-    "Tensor? searchable, int optix, int query, int width, Tensor first, Tensor? second, Tensor? "
-    "each_low, "
-    "Tensor? each_high, Tensor? active, Tensor? skip, float low, float high) -> (Tensor, Tensor)");
+const Operator<find> kSearch("mesh_search(" + kSceneBvh + "Tensor? searchable, int optix, " +
+                             kSearchCall + ") -> (Tensor, Tensor)");
+
+// Unless it is to be `measured`, `t` holds the search's own.
+void enforce(Call& call) {
+  SearchCall asked = read_search(call);
+  asked.ids = call.mutated("ids", {ScalarType::Long}, {asked.rows, asked.width}).data<int64_t>();
+  const View t = call.mutated("t", kReals, {asked.rows});
+  if (!call.flag("measured")) asked.t = t.data<float>();
+  enforce_limits(call, read_scene_bvh(call), read_geometry(call), asked, t);
+}
+const Operator<enforce> kEnforce("mesh_enforce_limits(" + kSceneBvh + kGeometry + kSearchCall +
+                                 ", bool measured, Tensor(a!) ids, Tensor(b!) t) -> ()");
 
 // `fields` splits the outputs, with a negative size for those to leave out. The others come back
 // one whole field after another.
@@ -85,7 +102,8 @@ const Operator<measure_found> kMeasure("mesh_measure(" + kGeometry +
                                        "Tensor? each_high, float high, int[] fields, "
                                        "bool with_shapes) -> (Tensor, Tensor)");
 
-const std::string kCandidates = kForest + kGeometry + "Tensor sources, Tensor targets, Tensor rows";
+const std::string kCandidates =
+    kSceneBvh + kGeometry + "Tensor sources, Tensor targets, Tensor rows";
 
 PathCandidates read_candidates(Call& call) {
   const View sources = call.input("sources", {ScalarType::Double}, {kAny, 3});
@@ -97,7 +115,7 @@ PathCandidates read_candidates(Call& call) {
 
 void count_next(Call& call) {
   const PathCandidates candidates = read_candidates(call);
-  count_next_faces(call, read_forest(call), read_geometry(call), candidates,
+  count_next_faces(call, read_scene_bvh(call), read_geometry(call), candidates,
                    call.result(ScalarType::Long, {candidates.count}).data<int64_t>());
 }
 const Operator<count_next> kCountNext("mesh_count_next_faces(" + kCandidates + ") -> Tensor");
@@ -106,15 +124,15 @@ void list_next(Call& call) {
   const PathCandidates candidates = read_candidates(call);
   const View starts = call.input("starts", {ScalarType::Long}, {candidates.count});
   const View longer = call.mutated("longer", {ScalarType::Long}, {kAny, candidates.order + 2});
-  list_next_faces(call, read_forest(call), read_geometry(call), candidates, starts.data<int64_t>(),
-                  longer.data<int64_t>(), longer.size(0));
+  list_next_faces(call, read_scene_bvh(call), read_geometry(call), candidates,
+                  starts.data<int64_t>(), longer.data<int64_t>(), longer.size(0));
 }
 const Operator<list_next> kListNext("mesh_list_next_faces(" + kCandidates +
                                     ", Tensor starts, Tensor(a!) longer) -> ()");
 
 void check(Call& call) {
   const PathCandidates candidates = read_candidates(call);
-  check_paths(call, read_forest(call), read_geometry(call), candidates,
+  check_paths(call, read_scene_bvh(call), read_geometry(call), candidates,
               call.result(ScalarType::Bool, {candidates.count}).data<bool>());
 }
 const Operator<check> kCheck("mesh_check_paths(" + kCandidates + ") -> Tensor");

@@ -1,9 +1,10 @@
-// Queries on triangle meshes. A search walks a tree in float32 and finds faces or edges; a measure
-// then works out the geometry of what was found, from the vertices themselves.
+// Queries on triangle meshes. A search traverses a bounding volume hierarchy (BVH) in float32 and
+// finds faces or edges. A measure then computes the geometry of what was found, from the vertices.
 //
-// A tree is plain memory on the context's device, aligned to 64 bytes. Without instances, one tree
-// holds the whole scene. With them, `parts` holds a tree for each mesh, and a top tree places them.
-// A tree starts with four doubles: the centre and the scale of the coordinates inside it.
+// A BVH, or "tree", is plain memory on the context's device, aligned to 64 bytes. Without
+// instances, one BVH holds the whole scene. With them, each mesh has a bottom-level BVH (BLAS), and
+// a top-level one (TLAS) places them. A BVH starts with four doubles: the centre and the scale of
+// its coordinates.
 #pragma once
 
 #include "raygrid/maps.h"
@@ -21,9 +22,9 @@ struct Elements {
 };
 
 enum class TreeBuild : std::uint8_t {
-  kFast,
-  kBest,
-  // Keeps the structure of a tree built over the same corners. If no vertex has moved, it only
+  kFast,  // LBVH
+  kBest,  // H-PLOC
+  // Keeps the structure of a BVH built over the same corners. If no vertex has moved, it only
   // reads the vertices.
   kRefit,
 };
@@ -32,28 +33,62 @@ int64_t tree_bytes(int64_t count, int corners_each);
 void build_tree(Context& context, const Elements& elements, TreeBuild how, void* tree);
 
 struct Instance {
-  int64_t tree;       // Its first byte in `parts`.
+  int64_t blas;       // Its first byte in `blases`.
   int64_t first_id;   // Added to the numbers of its elements.
   int64_t transform;  // A row of `transforms`, or -1.
 };
 
 struct Instances {
-  const void* parts = nullptr;
+  const void* blases = nullptr;
   const Instance* list = nullptr;
   int64_t count = 0;
   ConstArray transforms;  // [*, 3, 4], float32 or float64
 };
 
-int64_t top_tree_bytes(int64_t instances);
-void build_top_tree(Context& context, const Instances& instances, TreeBuild how, void* tree);
+int64_t tlas_bytes(int64_t instances);
+void build_tlas(Context& context, const Instances& instances, TreeBuild how, void* tlas);
 
-struct Forest {
+struct SceneBvh {
   const void* tree = nullptr;
-  const void* parts = nullptr;  // Present if `tree` is a top tree.
+  const void* blases = nullptr;  // Present if `tree` is a TLAS.
 };
 
+// What one BLAS was built over.
+struct BlasSpan {
+  int64_t blas;  // Its first byte in `blases`.
+  int64_t first_vertex;
+  int64_t vertex_count;
+  int64_t first_element;
+  int64_t count;
+};
+
+// A copy of an array, as it was when a BVH was last fitted to it. With no bytes, the array is taken
+// to be unchanged.
+struct Snapshot {
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
+struct UpdateCall {
+  void* tree = nullptr;
+  Elements elements;  // Of all meshes.
+  Snapshot last_vertices;
+  bool* refitted = nullptr;  // Optional. It is set by a refit, and otherwise left alone.
+
+  // For a scene with instances.
+  void* blases = nullptr;
+  const BlasSpan* spans = nullptr;
+  int64_t blas_count = 0;
+  Instances instances;
+  Snapshot last_transforms;
+};
+
+// If the vertices or the transforms differ from their snapshots, refits the BVHs and renews the
+// snapshots. On CUDA it is one launch.
+void update_bvh(Context& context, const UpdateCall& call);
+
 enum class Query : std::uint8_t {
-  // On a forest of triangles. `second` holds directions, or for a segment its ends.
+  // On a BVH of triangles. `second` holds directions, or for a segment its ends.
   kFirstOnRay,
   kAnyOnRay,
   kFirstOnSegment,  // A face through either end, to within rounding, is passed.
@@ -61,7 +96,7 @@ enum class Query : std::uint8_t {
   kReflections,  // `width` faces in turn.
   kInside,       // The id is 1 or 0.
   kNearestFace,
-  // On a forest of edges.
+  // On a BVH of edges.
   kNearestEdges,  // `width` of them, by distance and then by id.
   kEdgeNearestRay,
 };
@@ -94,7 +129,7 @@ struct SearchCall {
   float* t = nullptr;      // [rows], optional, from kFirstOnRay: infinity on a miss.
 };
 
-void search(Context& context, const Forest& forest, const SearchCall& call);
+void search(Context& context, const SceneBvh& scene_bvh, const SearchCall& call);
 
 // Where the elements with ids from `first_id` on are.
 struct ShapeSpan {
@@ -149,6 +184,15 @@ struct MeasureCall {
 
 void measure(Context& context, const Geometry& geometry, const MeasureCall& call);
 
+// A search applies its limits to a float32 t in the BVH's own coordinates. This applies them, after
+// kFirstOnRay or kReflections, to the t that the caller reports, so that `low` = a hit's t always
+// leads past that hit. A row that fails is searched again, and `call.ids` is corrected.
+//
+// `t` [rows] is either the search's own, which is corrected too, or another array, which receives
+// each first hit's measured t in its dtype.
+void enforce_limits(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
+                    const SearchCall& call, Array t);
+
 constexpr int kMaxPathOrder = 10;
 
 // Sequences of faces in which a source might be mirrored on its way to a target.
@@ -161,14 +205,14 @@ struct PathCandidates {
 };
 
 // Counts the faces that each row's beam can reach next, if nothing were in its way.
-void count_next_faces(Context& context, const Forest& forest, const Geometry& geometry,
+void count_next_faces(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                       const PathCandidates& candidates, int64_t* counts);
 // Writes each row with each of those faces into `longer` [capacity, 2 + order], from starts[row].
-void list_next_faces(Context& context, const Forest& forest, const Geometry& geometry,
+void list_next_faces(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                      const PathCandidates& candidates, const int64_t* starts, int64_t* longer,
                      int64_t capacity);
 // Finds the rows whose exact path meets each of its faces. Occlusion is left to the caller.
-void check_paths(Context& context, const Forest& forest, const Geometry& geometry,
+void check_paths(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                  const PathCandidates& candidates, bool* valid);
 
 }  // namespace raygrid

@@ -1,6 +1,7 @@
 // The OptiX backend for the rays, segments and reflections of mesh.h. Its structures are built from
-// that header's trees, and lie in the caller's memory, aligned to 128 bytes. A device's builds and
+// that header's BVHs, and lie in the caller's memory, aligned to 128 bytes. A device's builds and
 // searches run one after another, whatever their streams, and cannot be captured.
+// After a refit of the BVHs, searches traverse those until the structures are built again.
 #pragma once
 
 #include <string>
@@ -19,14 +20,15 @@ OptixSupport optix_support(Context& context);
 
 // Each build returns a handle, which is valid while its memory is.
 int64_t optix_mesh_bytes(Context& context, int64_t triangles);
-uint64_t optix_build_mesh(Context& context, const void* tree, int64_t triangles, TreeBuild how,
+uint64_t optix_build_mesh(Context& context, const void* bvh, int64_t triangles, TreeBuild how,
                           void* memory);
 
-// `meshes` holds, on the device, a mesh's handle for each instance; or one, if there are no parts.
+// `meshes` holds, on the device, a mesh's handle for each instance; or one, if there are no BLASes.
 int64_t optix_scene_bytes(Context& context, int64_t instances);
-uint64_t optix_build_scene(Context& context, const Forest& forest, const uint64_t* meshes,
+uint64_t optix_build_scene(Context& context, const SceneBvh& scene_bvh, const uint64_t* meshes,
                            int64_t instances, void* memory);
 
-void optix_search(Context& context, const Forest& forest, uint64_t scene, const SearchCall& call);
+void optix_search(Context& context, const SceneBvh& scene_bvh, uint64_t scene,
+                  const SearchCall& call);
 
 }  // namespace raygrid

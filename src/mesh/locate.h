@@ -1,7 +1,7 @@
 // From an element's id to its corners in the world.
 #pragma once
 
-#include "mesh/tree.h"
+#include "mesh/bvh.h"
 
 namespace raygrid::mesh {
 

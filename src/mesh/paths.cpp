@@ -1,9 +1,10 @@
-// Specular paths by the image method. The rays from a source that are mirrored in a sequence of
-// faces form a beam, and only the faces that it reaches can extend the sequence. All of this is in
-// float64, in the top tree's frame.
+// Specular paths by the image method (Allen and Berkley, 1979), pruned by beam tracing (Heckbert
+// and Hanrahan, 1984). The rays from a source that are mirrored in a sequence of faces form a beam,
+// and only the faces that it reaches can extend the sequence. All of this is in float64, in the
+// TLAS's frame.
 #include "common/for_each.h"
 #include "mesh/locate.h"
-#include "mesh/near_searches.h"
+#include "mesh/nearest_queries.h"
 
 namespace raygrid {
 namespace mesh {
@@ -40,7 +41,7 @@ struct Mirror {
 };
 
 struct PathScene {
-  Forest forest;
+  SceneBvh scene_bvh;
   Geometry geometry;
   PathCandidates candidates;
 
@@ -48,7 +49,7 @@ struct PathScene {
     return candidates.rows + index * (1 + candidates.order);
   }
   [[nodiscard]] RAYGRID_HD Point point(const double* world) const {
-    return Tree(forest.tree).header().frame.of_point(load_vector(world));
+    return Bvh(scene_bvh.tree).header().frame.of_point(load_vector(world));
   }
   [[nodiscard]] RAYGRID_HD Triangle<double> triangle(int64_t face) const {
     double corners[9];
@@ -154,8 +155,8 @@ struct BeamSearch {
   [[nodiscard]] RAYGRID_HD Quad distances(const FourBoxes& boxes) const {
     return beam.distances(boxes);
   }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
-    return distances(tree.node(node).boxes());
+  [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& bvh, int node) const {
+    return distances(bvh.node(node).boxes());
   }
 
   RAYGRID_HD void consider(const Triangle<float>& /*rounded*/, int64_t face) {
@@ -169,11 +170,11 @@ struct BeamSearch {
     ++next;
   }
 
-  RAYGRID_HD void visit(const Tree& tree, int leaf) { consider({}, tree.leaf<Leaf>(leaf).id()); }
+  RAYGRID_HD void visit(const Bvh& bvh, int leaf) { consider({}, bvh.leaf<Leaf>(leaf).id()); }
 
-  RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Tree& part) {
-    Placed<BeamSearch> visitor{*this, placement.to_scene, placement.first_id};
-    walk_by_parents(part, 0, visitor);
+  RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Bvh& blas) {
+    BlasVisitor<BeamSearch> visitor{*this, placement.to_scene, placement.first_id};
+    traverse_stackless(blas, 0, visitor);
   }
 };
 
@@ -188,13 +189,7 @@ struct NextFaces {
     const int64_t* row = scene.row(index);
     Beam beam;
     BeamSearch search{scene, beam, row, longer, capacity, starts != nullptr ? starts[index] : 0};
-    if (row[0] >= 0 && beam.follow(scene, row)) {
-      if (scene.forest.parts != nullptr) {
-        walk_forest<true>(scene.forest, search);
-      } else {
-        walk_forest<false>(scene.forest, search);
-      }
-    }
+    if (row[0] >= 0 && beam.follow(scene, row)) traverse_any_scene(scene.scene_bvh, search);
     if (counts != nullptr) counts[index] = search.next;
   }
 };
@@ -233,36 +228,36 @@ struct CheckPath {
   }
 };
 
-PathScene checked(const Forest& forest, const Geometry& geometry,
+PathScene checked(const SceneBvh& scene_bvh, const Geometry& geometry,
                   const PathCandidates& candidates) {
   require(candidates.order >= 1 && candidates.order <= kMaxPathOrder, "order must be from 1 to ",
           kMaxPathOrder);
   require(geometry.elements.corners_each == 3, "paths are mirrored in triangles");
-  return {forest, geometry, candidates};
+  return {scene_bvh, geometry, candidates};
 }
 
 }  // namespace
 }  // namespace mesh
 
-void count_next_faces(Context& context, const Forest& forest, const Geometry& geometry,
+void count_next_faces(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                       const PathCandidates& candidates, int64_t* counts) {
   for_each(
       context, candidates.count,
-      mesh::NextFaces{mesh::checked(forest, geometry, candidates), counts, nullptr, nullptr, 0});
+      mesh::NextFaces{mesh::checked(scene_bvh, geometry, candidates), counts, nullptr, nullptr, 0});
 }
 
-void list_next_faces(Context& context, const Forest& forest, const Geometry& geometry,
+void list_next_faces(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                      const PathCandidates& candidates, const int64_t* starts, int64_t* longer,
                      int64_t capacity) {
   for_each(context, candidates.count,
-           mesh::NextFaces{mesh::checked(forest, geometry, candidates), nullptr, starts, longer,
+           mesh::NextFaces{mesh::checked(scene_bvh, geometry, candidates), nullptr, starts, longer,
                            capacity});
 }
 
-void check_paths(Context& context, const Forest& forest, const Geometry& geometry,
+void check_paths(Context& context, const SceneBvh& scene_bvh, const Geometry& geometry,
                  const PathCandidates& candidates, bool* valid) {
   for_each(context, candidates.count,
-           mesh::CheckPath{mesh::checked(forest, geometry, candidates), valid});
+           mesh::CheckPath{mesh::checked(scene_bvh, geometry, candidates), valid});
 }
 
 }  // namespace raygrid

@@ -1,7 +1,7 @@
 #include "common/for_each.h"
 #include "common/morton.h"
 #include "common/sort.h"
-#include "mesh/tasks.h"
+#include "mesh/queries.h"
 
 namespace raygrid::mesh {
 namespace {
@@ -13,7 +13,7 @@ struct WriteQueryKeys {
   KeyedItems out;
 
   RAYGRID_HD void operator()(int64_t row) const {
-    const Box& bounds = Tree(task.forest.tree).header().bounds;
+    const Box& bounds = Bvh(task.scene_bvh.tree).header().bounds;
     constexpr float kLast = (1 << kAxisBits) - 1;
     // The cells cover half as much again as the scene.
     const Vec3 offset =

@@ -1,9 +1,9 @@
-// A ray against boxes and triangles, with no gap between triangles that share an edge (Woop,
-// Benthin and Wald, 2013). Each vertex is projected along the ray by the same arithmetic whichever
+// A ray against boxes and triangles (Woop, Benthin and Wald, 2013, "Watertight Ray/Triangle
+// Intersection"). Each vertex is projected along the ray by the same arithmetic whichever
 // triangle it is in, and the side of each projected edge is then found exactly.
 #pragma once
 
-#include "mesh/tree.h"
+#include "mesh/bvh.h"
 
 namespace raygrid::mesh {
 
@@ -43,7 +43,7 @@ class Ray {
   [[nodiscard]] RAYGRID_HD Vec3 origin() const { return unrotated(origin_); }
   [[nodiscard]] RAYGRID_HD Vec3 direction() const { return unrotated(direction_); }
 
-  // Is near for rays that are alike.
+  // Coherent rays have nearly the same landmark.
   [[nodiscard]] RAYGRID_HD Vec3 landmark() const { return origin_ + direction_ * 0.5F; }
 
   [[nodiscard]] RAYGRID_HD bool is_usable() const {
@@ -52,18 +52,18 @@ class Ray {
   }
 
   // Where it enters each of a node's boxes after `from`, which is not negative; or infinity.
-  [[nodiscard]] RAYGRID_HD Quad entries(const Tree& tree, int node, float from) const {
+  [[nodiscard]] RAYGRID_HD Quad entries(const Bvh& bvh, int node, float from) const {
     Quad in[3];
     Quad out[3];
     RAYGRID_UNROLL
     for (int i = 0; i < 3; ++i) {
       const Slab& slab = slabs_[i];
-      in[i] = multiply_add(tree.plane(node, slab.near_plane), slab.inverse, slab.entry);
-      out[i] = multiply_add(tree.plane(node, slab.near_plane ^ 1), slab.inverse, slab.exit);
+      in[i] = multiply_add(bvh.plane(node, slab.near_plane), slab.inverse, slab.entry);
+      out[i] = multiply_add(bvh.plane(node, slab.near_plane ^ 1), slab.inverse, slab.exit);
     }
 #if __CUDA_ARCH__ == 900
-    // Comparisons are what a walk waits for, and Hopper compares three integers at once. Floats
-    // order as their bits do, but among the negative ones, which all lie before `from`.
+    // Comparisons are what a traversal waits for, and Hopper compares three integers at once.
+    // Floats order as their bits do, but among the negative ones, which all lie before `from`.
     Quad found;
     RAYGRID_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -135,6 +135,13 @@ class Ray {
     return std::fabs(height) <= margin + plane_rounding(crossing.triangle, normal);
   }
 
+  // How far a crossing's t may lie from that of a face which was meant to coincide with it.
+  [[nodiscard]] RAYGRID_HD float t_rounding(const Crossing& crossing, float offset_rounding) const {
+    const Vec3 normal = unit(crossing.normal);
+    const float height = 2 * plane_rounding(crossing.triangle, normal) + offset_rounding;
+    return height / greater(std::fabs(dot(direction_, normal)), 0x1p-10F) + kRounding * crossing.t;
+  }
+
   // How far the plane that was crossed in an instance may move, in the instance's own lengths,
   // when its corners are rounded in the scene.
   [[nodiscard]] RAYGRID_HD float rounding_in_scene(const Crossing& crossing,
@@ -142,7 +149,7 @@ class Ray {
     const auto& [a, b, c] = crossing.triangle;
     const Triangle<float> own{unrotated(a), unrotated(b), unrotated(c)};
     const Vec3 normal = unrotated(normalized(crossing.normal));
-    const Affine<float>& map = placement.to_part;
+    const Affine<float>& map = placement.to_blas;
     const Vec3 slope = map.row(0) * normal.x + map.row(1) * normal.y + map.row(2) * normal.z;
     return plane_rounding(mapped(placement.to_scene, own), slope);
   }

@@ -1,8 +1,9 @@
+// Each CPU thread traverses the BVH. It interleaves eight incoherent rays to hide memory latency.
 #include <atomic>
 
 #include "common/cpu.h"
 #include "common/scalar.h"
-#include "mesh/tasks.h"
+#include "mesh/queries.h"
 
 namespace raygrid {
 namespace mesh {
@@ -11,43 +12,44 @@ namespace {
 // Rows differ widely in cost, so threads take short runs of them as they go.
 constexpr int64_t kRun = 256;
 
-// Several walks take a step in turn, so that each one's next node arrives while the others work.
+// Several traversals take a step in turn, so that each one's next node arrives while the others
+// work.
 template <class AnyTask>
 void interleave_rays(const AnyTask& task, int64_t next, int64_t end) {
   struct Lane {
     typename AnyTask::Search search;
-    Walk walk;
+    Traversal traversal;
     int64_t row = -1;
-    Waiting stack[kStackSize];
+    StackEntry stack[kStackSize];
   } lanes[8];
-  const Tree tree(task.forest.tree);
+  const Bvh bvh(task.scene_bvh.tree);
   for (bool busy = true; busy;) {
     busy = false;
-    for (auto& [search, walk, row, stack] : lanes) {
-      if (walk.done()) {
+    for (auto& [search, traversal, row, stack] : lanes) {
+      if (traversal.done()) {
         if (row < 0 || !task.finish(row, search)) {
           row = next < end ? next++ : -1;
           if (row < 0) continue;
           search = task.start(row);
         }
-        walk.start();
+        traversal.start();
       }
       busy = true;
-      if (walk.at_node()) {
-        walk.take_node(tree, stack, search);
+      if (traversal.at_node()) {
+        traversal.take_node(bvh, stack, search);
       } else {
-        walk.take_leaf(tree, stack, search);
+        traversal.take_leaf(bvh, stack, search);
       }
-      if (walk.done()) continue;
-      const auto* ahead = static_cast<const char*>(walk.template ahead<TriangleLeaf>(tree));
+      if (traversal.done()) continue;
+      const auto* ahead = static_cast<const char*>(traversal.template ahead<TriangleLeaf>(bvh));
       __builtin_prefetch(ahead);
       __builtin_prefetch(ahead + 64);
     }
   }
 }
 
-// Rays that are alike find their nodes in the cache, and one by one their branches are predicted.
-bool rays_part(const Task& task, int64_t first, int64_t end) {
+// Coherent rays are faster one by one: their nodes are cached, and their branches are predicted.
+bool are_incoherent(const Task& task, int64_t first, int64_t end) {
   if (end - first < 2 || task.call.query == Query::kReflections) return true;
   const auto heading = [&](int64_t row) {
     const Vector3<double> second = vector_at(task.call.second, row);
@@ -68,7 +70,7 @@ void run_rows(Context& context, const AnyTask& task, const int32_t* order) {
     for (int64_t first = next.fetch_add(kRun); first < rows; first = next.fetch_add(kRun)) {
       const int64_t end = lesser(first + kRun, rows);
       if constexpr (kOfRays && !Instanced) {
-        if (rays_part(task, first, end)) {
+        if (are_incoherent(task, first, end)) {
           with_fma([&] { interleave_rays(task, first, end); });
           continue;
         }
@@ -78,6 +80,15 @@ void run_rows(Context& context, const AnyTask& task, const int32_t* order) {
           run_row<Instanced>(task, order != nullptr ? order[i] : i);
       });
     }
+  });
+}
+
+void run_task(Context& context, const Task& base) {
+  const int32_t* order = query_order(context, base);
+  RAYGRID_RETURN_ON_CUDA(context, search_cuda(context, base, order));
+  with_task(base, [&](const auto& task) {
+    if (base.scene_bvh.blases != nullptr) return run_rows<true>(context, task, order);
+    run_rows<false>(context, task, order);
   });
 }
 
@@ -98,16 +109,12 @@ void validate(const SearchCall& call) {
 
 }  // namespace mesh
 
-void search(Context& context, const Forest& forest, const SearchCall& call) {
+void search(Context& context, const SceneBvh& scene_bvh, const SearchCall& call) {
   mesh::validate(call);
   if (call.rows == 0) return;
-  const mesh::Task base{forest, call};
-  const int32_t* order = mesh::query_order(context, base);
-  RAYGRID_RETURN_ON_CUDA(context, mesh::search_cuda(context, base, order));
-  mesh::with_task(base, [&](const auto& task) {
-    if (forest.parts != nullptr) return mesh::run_rows<true>(context, task, order);
-    mesh::run_rows<false>(context, task, order);
-  });
+  const mesh::Task base{scene_bvh, call};
+  mesh::run_task(context, base);
+  if (call.query == Query::kInside) mesh::settle_inside(context, base);
 }
 
 }  // namespace raygrid

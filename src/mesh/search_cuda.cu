@@ -1,11 +1,13 @@
+// BVH traversal with persistent warps, whose finished lanes fetch new rows (Aila and Laine, 2009,
+// "Understanding the Efficiency of Ray Traversal on GPUs").
 #include "common/cuda.cuh"
-#include "mesh/tasks.h"
+#include "mesh/queries.h"
 
 namespace raygrid::mesh {
 namespace {
 
 constexpr int kThreads = 128;
-// With fewer lanes than this still walking, the others take up new rows.
+// With fewer lanes than this still active, the others take up new rows.
 constexpr int kBusyLanes = 22;
 
 using Counter = unsigned long long;  // NOLINT(google-runtime-int): the atomics' own type
@@ -32,10 +34,10 @@ struct RowSupply {
   }
 };
 
-// Whether the walks that have just begun will keep to the same nodes. The warp then does best to
-// finish them together, since lanes that read one node share the read.
+// Whether the traversals that have just begun will keep to the same nodes. The warp then does best
+// to finish them together, since lanes that read one node share the read.
 template <class Search>
-RAYGRID_DEVICE bool keep_together(const Search& search, bool begun) {
+RAYGRID_DEVICE bool are_coherent(const Search& search, bool begun) {
   if constexpr (requires { search.ray; }) {
     const uint32_t lanes = __ballot_sync(kAllLanes, begun);
     if (__popc(lanes) < 8) return false;
@@ -50,41 +52,41 @@ RAYGRID_DEVICE bool keep_together(const Search& search, bool begun) {
   }
 }
 
-// Warps stay resident, and a lane whose walk has ended does not wait long for the others.
+// Warps stay resident, and a lane whose traversal has ended does not wait long for the others.
 template <class AnyTask>
 __global__ void __launch_bounds__(kThreads)
     search_kernel(const __grid_constant__ AnyTask task, const int32_t* order, Counter* taken) {
-  const Tree tree(task.forest.tree);
+  const Bvh bvh(task.scene_bvh.tree);
   const int64_t rows = task.call.rows;
-  Waiting stack[kStackSize];
+  StackEntry stack[kStackSize];
   typename AnyTask::Search search{};
-  Walk walk;
+  Traversal traversal;
   RowSupply supply;
   int64_t row = -1;
-  bool together = true;
+  bool coherent = true;
   while (true) {
     const bool renews = supply.left == 0;
-    const int64_t place = supply.share_out(row < 0, taken, rows, (together ? 1 : 4) * kWarpSize);
+    const int64_t place = supply.share_out(row < 0, taken, rows, (coherent ? 1 : 4) * kWarpSize);
     if (place >= 0) {
       row = order != nullptr ? order[place] : place;
       search = task.start(row);
-      walk.start();
+      traversal.start();
     }
     const bool more = supply.next < rows;
     if (!more && __all_sync(kAllLanes, row < 0)) return;
-    if (renews) together = keep_together(search, place >= 0);
-    const int busy = more && !together ? kBusyLanes : 1;
-    for (int walking = busy; walking >= busy;) {
-      if (walk.at_node()) walk.take_node(tree, stack, search);
-      const int at_leaves = __popc(__ballot_sync(kAllLanes, walk.at_leaf()));
-      walking = __popc(__ballot_sync(kAllLanes, !walk.done()));
+    if (renews) coherent = are_coherent(search, place >= 0);
+    const int busy = more && !coherent ? kBusyLanes : 1;
+    for (int active = busy; active >= busy;) {
+      if (traversal.at_node()) traversal.take_node(bvh, stack, search);
+      const int at_leaves = __popc(__ballot_sync(kAllLanes, traversal.at_leaf()));
+      active = __popc(__ballot_sync(kAllLanes, !traversal.done()));
       // A leaf's test costs the warp as much for one lane as for all.
-      if ((together ? 4 : 2) * at_leaves >= walking && walk.at_leaf())
-        walk.take_leaf(tree, stack, search);
+      if ((coherent ? 4 : 2) * at_leaves >= active && traversal.at_leaf())
+        traversal.take_leaf(bvh, stack, search);
     }
-    if (row >= 0 && walk.done()) {
+    if (row >= 0 && traversal.done()) {
       if (task.finish(row, search)) {
-        walk.start();
+        traversal.start();
       } else {
         row = -1;
       }
@@ -104,7 +106,7 @@ __global__ void __launch_bounds__(kThreads)
 void search_cuda(Context& context, const Task& base, const int32_t* order) {
   const int64_t blocks = divide_up(base.call.rows, kThreads);
   with_task(base, [&]<class AnyTask>(const AnyTask& task) {
-    if (base.forest.parts != nullptr) {
+    if (base.scene_bvh.blases != nullptr) {
       return launch(context, instanced_search_kernel<AnyTask>, {blocks, kThreads}, task, order);
     }
     auto* taken = context.scratch<Counter>(1);

@@ -62,6 +62,18 @@ def test_rays_that_graze_a_wall_into_its_edge_stay_in_the_room(on, sides):
     assert (chain.t >= 0).all()
 
 
+@pytest.mark.parametrize(
+    "sides", [(3, 0.04, 10), (100, 2, 2), (100, 0.3, 0.3), (9, 9, 0.01)], ids=str
+)
+def test_rays_into_the_tips_of_thin_faces_stay_in_the_room(on, sides):
+    for _ in range(5):
+        (vertices, faces), matrix = box(*sides), placement((1, 2, 3), dtype=torch.float32)
+        vertices = moved(vertices, matrix)
+        origins = moved((torch.rand(200, 1, 3) - 0.5) * torch.tensor(sides) / 2, matrix)
+        chain = on.scene(vertices, faces).trace_reflections(on(origins), on(vertices - origins), 6)
+        assert chain.valid.all()
+
+
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_a_ray_in_the_plane_of_a_face_meets_it_on_the_face(on, with_gradients):
     (vertices, faces), matrix = square(), placement(dtype=torch.float32)
@@ -265,12 +277,10 @@ def test_inside_whatever_the_winding_and_where_shapes_overlap(on):
 
 
 def test_a_crossing_through_a_vertex_counts_once(on):
-    """Three vertices lie exactly on the three rays that decide."""
-    headings = torch.tensor([[1, 0.1373, 0.2191], [0.2347, 1, 0.1129], [0.1031, 0.1987, 1]])
-    vertices = torch.cat([headings, -torch.eye(3)])
+    """The vertices lie exactly on the first lines that `contains` tries."""
+    lines = torch.tensor([[1, 0.1373, 0.2191], [0.2191, 1, 0.1373], [0.001373, 0.002191, 1]])
     faces = [[x, y, z] for x in (0, 3) for y in (1, 4) for z in (2, 5)]
-    scene = on.scene(vertices, faces)
-    assert scene.contains(on([0.0, 0, 0]))
+    assert on.scene(torch.cat([lines, -lines]), faces).contains(on([0.0, 0, 0]))
 
 
 def test_edges_tie_by_id_and_run_out(on):
@@ -395,7 +405,7 @@ def shrinking(count, ratio):
 
 @pytest.mark.parametrize("quality", ["best", "fast"])
 @pytest.mark.parametrize("triangles", [(10**5, 1.0), (10**5, 0.9995), (300, 0.8)], ids=str)
-def test_deep_trees(on, quality, triangles):
+def test_deep_bvhs(on, quality, triangles):
     triangles = shrinking(*triangles)
     scene, exact = on.scene(*soup(triangles), quality=quality), by_coordinate(triangles.double())
     sizes = triangles[torch.linspace(0, len(triangles) - 1, 6).long(), 0, :1]

@@ -111,7 +111,7 @@ def test_results_are_the_same_with_gradients(town):
         torch.testing.assert_close(found, expected[name], rtol=1e-7, atol=1e-7)
 
 
-def test_instances_share_their_tree(on):
+def test_instances_share_their_blas(on):
     scene = on.scene(*lumpy(4))
     alone = scene.tree_bytes
     scene.add_instance(0, on(torch.stack([placement((3 * i, 0, 0)) for i in range(1, 200)])))
@@ -361,7 +361,7 @@ def test_a_cuda_graph_follows_moving_vertices(backend):
 
 
 @pytest.mark.cuda
-def test_trees_must_be_built_before_a_capture():
+def test_bvhs_must_be_built_before_a_capture():
     scene, point = Backend("cuda").scene(*square()), torch.zeros(3, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         point += 1

@@ -55,5 +55,11 @@ def _(*arguments: Any) -> Any:
     return arguments[-1].new_empty(arguments[-1].shape[0], dtype=torch.bool)
 
 
-for _name in ("mesh_build", "mesh_build_top", "mesh_list_next_faces"):
+for _name in (
+    "mesh_build",
+    "mesh_build_tlas",
+    "mesh_update",
+    "mesh_enforce_limits",
+    "mesh_list_next_faces",
+):
     fake(_name)(lambda *_: None)

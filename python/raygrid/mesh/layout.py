@@ -14,8 +14,8 @@ FACES, EDGES = 3, 2
 """The two kinds of element, by their number of corners."""
 
 
-class Part(NamedTuple):
-    """Consecutive meshes that share a tree."""
+class Blas(NamedTuple):
+    """Consecutive meshes that share a BVH."""
 
     vertices: range
     elements: range
@@ -46,11 +46,13 @@ def _edges_of(faces: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Layout:
-    """Attributes:
-    elements: int32 [*, corners], numbering the joined vertices.
-    boundary: for edges, a flag for each and a last one that is false.
-    spans: [shapes, 3], the native ShapeSpan.
-    instances: rows of a part, its first id and its transform; None if one tree holds everything.
+    """How the elements of all meshes are numbered, and which meshes share a BLAS.
+
+    Attributes:
+        elements: int32 [*, corners], numbering the joined vertices.
+        boundary: for edges, a flag for each and a last one that is false.
+        spans: [shapes, 3], the native ShapeSpan.
+        instances: rows of a BLAS, its first id and its transform; None if there is one BVH.
     """
 
     def __init__(self, shapes: Shapes, corners: int, device: torch.device) -> None:
@@ -64,7 +66,7 @@ class Layout:
             self.boundary = torch.cat([boundary, boundary.new_zeros(1)])
             lower = self.elements[:, 0].contiguous()
             element_starts = torch.searchsorted(lower, to_device(starts, device).int()).tolist()
-        self.parts: list[Part] = []
+        self.blases: list[Blas] = []
         self._lay_out(shapes, element_starts, device)
 
     def _join_faces(self, shapes: Shapes, device: torch.device) -> tuple[Tensor, list[int]]:
@@ -81,12 +83,12 @@ class Layout:
 
     def _lay_out(self, shapes: Shapes, element_starts: list[int], device: torch.device) -> None:
         uses = Counter(entry.mesh for entry in shapes.entries)
-        spans, instances, part_of = [], [], {}
+        spans, instances, blas_of = [], [], {}
         first_id = first_transform = 0
         may_join = False
         for entry in shapes.entries:
             mesh, placed = entry.mesh, entry.transforms is not None
-            own = Part(
+            own = Blas(
                 range(*self.vertex_starts[mesh : mesh + 2]), range(*element_starts[mesh : mesh + 2])
             )
             each = np.arange(entry.count)
@@ -95,19 +97,19 @@ class Layout:
             spans.append(np.stack([ids, np.full_like(ids, own.elements.start), transforms], 1))
             plain = not placed and uses[mesh] == 1
             if plain and may_join:
-                self.parts[-1] = Part(
-                    *(range(a.start, b.stop) for a, b in zip(self.parts[-1], own, strict=True))
+                self.blases[-1] = Blas(
+                    *(range(a.start, b.stop) for a, b in zip(self.blases[-1], own, strict=True))
                 )
             else:
-                if mesh not in part_of:
-                    part_of[mesh] = len(self.parts)
-                    self.parts.append(own)
-                instances.append(np.stack([np.full_like(ids, part_of[mesh]), ids, transforms], 1))
+                if mesh not in blas_of:
+                    blas_of[mesh] = len(self.blases)
+                    self.blases.append(own)
+                instances.append(np.stack([np.full_like(ids, blas_of[mesh]), ids, transforms], 1))
             may_join = plain
             first_id += len(own.elements) * entry.count
             first_transform += entry.count * placed
-        self.count = first_id
-        self.parts = self.parts or [Part(range(0), range(0))]
+        self.count, self.transform_count = first_id, first_transform
+        self.blases = self.blases or [Blas(range(0), range(0))]
         self.spans = to_device(np.concatenate(spans or [np.array([[0, 0, -1]])]), device)
         self.instances = np.concatenate(instances) if first_transform else None
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from raygrid._core.checks import working_dtype
 from raygrid._core.native import has_tangent, ops
 from raygrid._core.row_map import row_map
-from raygrid.mesh.forest import Forest
-from raygrid.mesh.index import Index
+from raygrid.mesh.bvh import SceneBvh
+from raygrid.mesh.cache import BvhCache
 from raygrid.mesh.layout import EDGES, FACES, Located
 from raygrid.mesh.rows import Rows
 from raygrid.mesh.search import detached, locate
@@ -37,20 +37,20 @@ EDGE = Measure(2, EDGES, _ON_EDGE)
 RAY_TO_EDGE = Measure(3, EDGES, _ON_EDGE | {"t": 1, "ray_position": 3})
 
 
-def wants_gradients(index: Index, rows: Rows) -> bool:
-    tensors = [t for t in (*index.shapes.tensors(), *rows[:4]) if isinstance(t, Tensor)]
+def wants_gradients(cache: BvhCache, rows: Rows) -> bool:
+    tensors = [t for t in (*cache.shapes.tensors(), *rows[:4]) if isinstance(t, Tensor)]
     return (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or has_tangent(
         *tensors
     )
 
 
-def result_dtype(index: Index, rows: Rows) -> torch.dtype:
-    return working_dtype(rows.first, *index.shapes.tensors())
+def result_dtype(cache: BvhCache, rows: Rows) -> torch.dtype:
+    return working_dtype(rows.first, *cache.shapes.tensors())
 
 
 def measure(
-    index: Index,
-    forest: Forest | None,
+    cache: BvhCache,
+    bvh: SceneBvh | None,
     how: Measure,
     rows: Rows,
     ids: Tensor,
@@ -58,26 +58,26 @@ def measure(
 ) -> dict[str, Tensor]:
     """The wanted fields, each [rows, width] or [rows, width, 3]. Beside the measure's own there are
     "shape" and "boundary"."""
-    dtype = result_dtype(index, rows)
+    dtype = result_dtype(cache, rows)
     first, second = (None if t is None else t.to(dtype) for t in rows[:2])
     assert first is not None
     rows = Rows(first, second, each_high=rows.each_high, high=rows.high)
-    if forest is not None and not wants_gradients(index, rows):
-        return _in_one_kernel(forest, how, rows, ids, wanted)
-    located = locate(index, how.kind, ids)
-    corners = corners_of(*index.shapes.joined(ids.device), located, dtype)
+    if bvh is not None and not wants_gradients(cache, rows):
+        return _in_one_kernel(bvh, how, rows, ids, wanted)
+    located = locate(cache, how.kind, ids)
+    corners = corners_of(*cache.shapes.joined(ids.device), located, dtype)
     fields = _as_row_maps(how, rows, corners, ids >= 0)
     fields |= {"shape": located.shape, "boundary": located.boundary}
     return {name: fields[name] for name in wanted}
 
 
 def _in_one_kernel(
-    forest: Forest, how: Measure, rows: Rows, ids: Tensor, wanted: Collection[str]
+    bvh: SceneBvh, how: Measure, rows: Rows, ids: Tensor, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     sizes = [size if name in wanted else -size for name, size in how.fields.items()]
     query = detached(rows.first, rows.second, rows.each_high, rows.high)
     values, shapes = ops.mesh_measure(
-        *forest.geometry(), how.number, ids, *query, sizes, "shape" in wanted
+        *bvh.geometry(), how.number, ids, *query, sizes, "shape" in wanted
     )
     fields, start = {}, 0
     for name, size in how.fields.items():
@@ -86,9 +86,14 @@ def _in_one_kernel(
             fields[name] = field.view(ids.shape if size == 1 else (*ids.shape, size))
     if "shape" in wanted:
         fields["shape"] = shapes
-    if forest.layout.boundary is not None:
-        fields["boundary"] = forest.layout.boundary[forest.layout.rows_of(ids, shapes)]
+    if bvh.layout.boundary is not None:
+        fields["boundary"] = bvh.layout.boundary[bvh.layout.rows_of(ids, shapes)]
     return fields
+
+
+def with_value(measured: Tensor, value: Tensor) -> Tensor:
+    """`value`, with the derivatives of `measured`, which differs from it only by rounding."""
+    return value + (measured - measured.detach()).where(value < math.inf, 0)
 
 
 def at_corners(values: Tensor, located: Located) -> Tensor:
@@ -110,8 +115,9 @@ def corners_of(
         table = torch.cat([identity[None], transforms.double()])
         maps = table.index_select(0, located.transform.flatten() + 1)
         maps = maps.view(*located.transform.shape, 1, 3, 4)
-        # A matrix product would be open to autocast and TF32.
-        points = (maps[..., :3] * points[..., None, :]).sum(-1) + maps[..., 3]
+        # Summed in the kernel's order. A matrix product would also be open to autocast and TF32.
+        x, y, z = (maps[..., :3] * points[..., None, :]).unbind(-1)
+        points = x + y + z + maps[..., 3]
     return points.flatten(-2).to(dtype)
 
 

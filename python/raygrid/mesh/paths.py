@@ -1,4 +1,4 @@
-"""The specular paths between points, by the image method.
+"""The specular paths between points, by the image method (Allen and Berkley, 1979).
 
 A candidate is a row of int64: a pair of points, or -1 if the row is unused, and then its faces.
 """
@@ -13,37 +13,39 @@ from torch.nn.functional import pad
 
 from raygrid._core.native import fake, ops
 from raygrid.mesh._operators import Query
-from raygrid.mesh.forest import Forest
-from raygrid.mesh.index import Index, index_for
+from raygrid.mesh.bvh import SceneBvh
+from raygrid.mesh.cache import BvhCache, cache_for
 from raygrid.mesh.layout import FACES
 from raygrid.mesh.measure import FACE, HIT, apply_measure, corners_of, result_dtype
 from raygrid.mesh.records import SpecularPaths
 from raygrid.mesh.rows import Rows
-from raygrid.mesh.search import detached, locate, opaque, search_forest
+from raygrid.mesh.search import detached, locate, opaque, search_bvh
 
 MAX_ORDER = 10
 _CHUNK = 2**20
 """About this many candidates of each order are held at once."""
 
 
-def specular_paths(index: Index, ends: Rows, order: int, rays: int, capacity: int) -> SpecularPaths:
+def specular_paths(
+    cache: BvhCache, ends: Rows, order: int, rays: int, capacity: int
+) -> SpecularPaths:
     """`rays` and `capacity` are 0 for none."""
     assert ends.second is not None
     sources, targets = ends.first.double(), ends.second.double()
     settings = sources.detach(), targets.detach(), order, rays, capacity
-    joined = index.shapes.joined(sources.device)
+    joined = cache.shapes.joined(sources.device)
     if torch.compiler.is_compiling():
-        rows, overflowed = ops.scene_paths(index.handle, *detached(*joined), *settings)
+        rows, overflowed = ops.scene_paths(cache.handle, *detached(*joined), *settings)
     else:
-        rows, overflowed = _Finder(index.forest(FACES, sources.device), *settings).find()
-    corners = corners_of(*joined, locate(index, FACES, rows[:, 1:]), torch.float64)
+        rows, overflowed = _Finder(cache.bvh(FACES, sources.device), *settings).find()
+    corners = corners_of(*joined, locate(cache, FACES, rows[:, 1:]), torch.float64)
     points, normals = _trace_back(sources, targets, rows, corners)
     used, mirrored = rows[:, 0] >= 0, rows[:, 1:] >= 0
     legs = points.diff(dim=1).where(used[:, None, None], 0)
     length = legs.norm(dim=2).sum(1).where(used, math.inf)
     position = points[:, 1:-1].where(mirrored[..., None], 0)
     length, position, normals = (
-        t.to(result_dtype(index, ends)) for t in (length, position, normals)
+        t.to(result_dtype(cache, ends)) for t in (length, position, normals)
     )
     return SpecularPaths(
         rows[:, 0], mirrored.sum(1), length, rows[:, 1:], position, normals, overflowed
@@ -71,11 +73,11 @@ def _trace_back(
 
 class _Finder:
     def __init__(
-        self, forest: Forest, sources: Tensor, targets: Tensor, order: int, rays: int, capacity: int
+        self, bvh: SceneBvh, sources: Tensor, targets: Tensor, order: int, rays: int, capacity: int
     ) -> None:
-        self.forest, self.sources, self.targets = forest, sources, targets
+        self.bvh, self.sources, self.targets = bvh, sources, targets
         self.order, self.rays, self.capacity = order, rays, capacity
-        self.scene = forest.tree, forest.parts, *forest.geometry(), sources, targets
+        self.scene = bvh.tree, bvh.blases, *bvh.geometry(), sources, targets
         self.overflowed = sources.new_zeros((), dtype=torch.bool)
 
     def find(self) -> tuple[Tensor, Tensor]:
@@ -89,15 +91,15 @@ class _Finder:
             rows = rows[rows[:, column].argsort(stable=True)]
         rows = rows[_family(rows).argsort(stable=True)]
 
-        forest = self.forest
-        located = forest.layout.locate(rows[:, 1:])
-        corners = corners_of(forest.vertices, forest.transforms, located, torch.float64)
+        bvh = self.bvh
+        located = bvh.layout.locate(rows[:, 1:])
+        corners = corners_of(bvh.vertices, bvh.transforms, located, torch.float64)
         points, _ = _trace_back(self.sources, self.targets, rows, corners)
         chosen = self._first_of_equals(rows, points, self._clear(rows, points))
         return self._keep(rows, chosen), self.overflowed
 
     def _candidates(self) -> Iterator[Tensor]:
-        faces = self.forest.layout.count if self.order else 0
+        faces = self.bvh.layout.count if self.order else 0
         total = len(self.sources) * faces
         for start in range(0, total, _CHUNK):
             each = torch.arange(start, min(start + _CHUNK, total), device=self.sources.device)
@@ -137,13 +139,13 @@ class _Finder:
         radius = (1 - height**2).sqrt()
         directions = torch.stack([radius * turn.cos(), radius * turn.sin(), height], 1)
         rays = Rows(self.sources[pair].expand_as(directions), directions)
-        faces, _ = search_forest(self.forest, Query.REFLECTIONS, self.order - 1, rays)
+        faces, _ = search_bvh(self.bvh, Query.REFLECTIONS, self.order - 1, rays)
         sequence = torch.zeros_like(faces[:, 0])
         for length in range(1, self.order):
             going = faces[:, length - 1] >= 0
             faces, sequence = faces[going], sequence[going]
             # Numbering the sequences leg by leg is far faster than unique over rows.
-            keys = sequence * self.forest.layout.count + faces[:, length - 1]
+            keys = sequence * self.bvh.layout.count + faces[:, length - 1]
             kinds, sequence = keys.unique(return_inverse=True)
             rows = faces.new_full((len(kinds), 1 + length), pair)
             rows[sequence, 1:] = faces[:, :length]
@@ -160,7 +162,7 @@ class _Finder:
     def _clear(self, rows: Tensor, points: Tensor) -> Tensor:
         """Each bend is cut a little short. A wall that stands on a mirror, just where the path
         bends, then blocks the path, where it would only have touched the ends of two legs."""
-        centre, size = self.forest.frame()
+        centre, size = self.bvh.frame()
         legs = points.diff(dim=1)
         # Eight times the margin within which a segment's end lies on a face.
         reach = 2**-17 * (points - centre).abs().amax((1, 2), keepdim=True).clamp(size, 16 * size)
@@ -172,12 +174,12 @@ class _Finder:
         segments = Rows(
             line[:, :-1].flatten(0, 1), line[:, 1:].flatten(0, 1), active=used.flatten(), high=1.0
         )
-        blockers, _ = search_forest(self.forest, Query.ANY_ON_SEGMENT, 1, segments)
+        blockers, _ = search_bvh(self.bvh, Query.ANY_ON_SEGMENT, 1, segments)
         return (blockers.view(used.shape) == -1).all(1)
 
     def _first_of_equals(self, rows: Tensor, points: Tensor, chosen: Tensor) -> Tensor:
         """A path through an edge is found once for each face there."""
-        centre, size = self.forest.frame()
+        centre, size = self.bvh.frame()
         places = ((points - centre) / size).flatten(1)
         family = _family(rows).where(chosen, -1)
         # Any mixture of the coordinates with no symmetry sorts equal paths next to each other.
@@ -198,8 +200,8 @@ def _family(rows: Tensor) -> Tensor:
 def _find(
     handle: Tensor, vertices: Tensor, transforms: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
-    forest = index_for(handle).forest(FACES, vertices.device, (vertices, transforms))
-    return _Finder(forest, *settings).find()
+    bvh = cache_for(handle).bvh(FACES, vertices.device, (vertices, transforms))
+    return _Finder(bvh, *settings).find()
 
 
 opaque(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Hits(NamedTuple):
-    """A field that was not asked for is None."""
+    """The first hit of each ray. A field that was not asked for is None."""
 
     t: Tensor
     """In lengths of the direction."""
@@ -21,7 +21,7 @@ class Hits(NamedTuple):
 
 
 class Reflections(NamedTuple):
-    """Each field is [..., bounces] or [..., bounces, 3]."""
+    """The legs of each ray. Each field is [..., bounces] or [..., bounces, 3]."""
 
     t: Tensor
     """Of each leg alone."""
@@ -34,6 +34,7 @@ class Reflections(NamedTuple):
 
     @property
     def valid(self) -> Tensor:
+        """Whether each leg ends on a face."""
         return self.face >= 0
 
     @property
@@ -43,6 +44,8 @@ class Reflections(NamedTuple):
 
 
 class ChainVisibility(NamedTuple):
+    """Whether each polyline is clear, and if not, what blocks it."""
+
     visible: Tensor
     segment: Tensor
     """The first that is blocked."""
@@ -51,6 +54,8 @@ class ChainVisibility(NamedTuple):
 
 
 class ClosestPoints(NamedTuple):
+    """The nearest point of the surface to each point."""
+
     distance: Tensor
     position: Tensor
     face: Tensor
@@ -60,6 +65,8 @@ class ClosestPoints(NamedTuple):
 
 
 class NearestEdges(NamedTuple):
+    """The k nearest edges to each point. Each field is [..., k] or [..., k, 3]."""
+
     distance: Tensor
     edge: Tensor
     position: Tensor

@@ -11,6 +11,7 @@ from torch import Tensor
 from raygrid._core.checks import check_rows, check_same_device, working_dtype
 
 Limit = float | Tensor
+_REALS = torch.float32, torch.float64
 
 
 class Rows(NamedTuple):
@@ -24,6 +25,10 @@ class Rows(NamedTuple):
     skip: Tensor | None = None
     low: float = 0.0
     high: float = math.inf
+
+    def has_limits(self) -> bool:
+        each = self.each_low is not None or self.each_high is not None
+        return each or self.low > 0 or self.high < math.inf
 
 
 def check_mask(name: str, mask: Tensor) -> None:
@@ -45,6 +50,15 @@ def _check_limit(name: str, limit: Limit) -> None:
         raise ValueError(f"{name} must not be negative or NaN, but is {limit}")
 
 
+def _are_rows(device: torch.device | None, first: Tensor, second: Tensor | None) -> bool:
+    """Whether the kernels can take these as they are, which saves a small query a fifth."""
+    if first.dim() != 2 or first.dtype not in _REALS or first.device != device:
+        return False
+    return second is None or (
+        second.shape == first.shape and second.dtype == first.dtype and second.device == device
+    )
+
+
 def as_rows(
     device: torch.device | None,
     vectors: dict[str, Tensor],
@@ -64,9 +78,15 @@ def as_rows(
     if skip is not None:
         check_integers("skip", skip)
 
+    bounds: list[Limit] = [0.0, *(limits or {"": math.inf}).values()][-2:]
+    low, high = (0.0 if isinstance(b, Tensor) else float(b) for b in bounds)
+    name, first = next(iter(vectors.items()))
+    second = [*vectors.values()][-1] if len(vectors) > 1 else None
+    if not each and skip is None and _are_rows(device, first, second):
+        return Rows(first, second, low=low, high=high), (first.shape[0],)
+
     named = vectors | each | ({} if skip is None else {"skip": skip})
     check_same_device(**named)
-    name, first = next(iter(vectors.items()))
     if device is not None and first.device != device:
         raise ValueError(f"the scene is on {device} but {name} is on {first.device}")
     batch = batch_of(
@@ -87,9 +107,11 @@ def as_rows(
             )
         skip = flat(skip.long(), skip.shape[-1])
     points: list[Tensor] = [flat(vector.to(dtype), 3) for vector in vectors.values()]
-    bounds: list[Limit] = [0.0, *(limits or {"": math.inf}).values()][-2:]
-    each_low, each_high = (flat(b.to(dtype)) if isinstance(b, Tensor) else None for b in bounds)
-    low, high = (0.0 if isinstance(b, Tensor) else float(b) for b in bounds)
+    # A float64 limit keeps its digits: it may be the t of a float32 ray's hit in a float64 scene.
+    each_low, each_high = (
+        flat(b if b.dtype == torch.float64 else b.to(dtype)) if isinstance(b, Tensor) else None
+        for b in bounds
+    )
     second = points[1] if len(points) > 1 else None
     active = None if active is None else flat(active)
     return Rows(points[0], second, each_low, each_high, active, skip, low, high), batch

@@ -22,6 +22,7 @@ from raygrid.mesh.measure import (
     measure,
     result_dtype,
     wants_gradients,
+    with_value,
 )
 from raygrid.mesh.records import (
     ChainVisibility,
@@ -57,11 +58,14 @@ class Scene(EditableScene):
     Each query takes `active`, a mask of the rows to work on, and its arguments broadcast.
 
     Args:
-        vertices, faces: a first mesh, as for `add_mesh`.
-        quality: "best" builds trees that are faster to search, and "fast" builds them sooner.
+        vertices: [V, 3], of a first mesh, as for `add_mesh`.
+        faces: [F, 3], of that mesh.
+        quality: "best" builds BVHs that are faster to search, and "fast" builds them sooner.
         backend: "auto" takes OptiX on a card with RT cores. Or "cpu", "cuda" or "optix".
         check: whether to check values as they are given, which waits for the GPU. Without it, a
             face with a bad corner is never found.
+        static: a promise that the tensors change only through `set_vertices` and `set_transform`.
+            Queries then skip comparing them with the scene's copies.
 
     >>> scene = Scene(torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 1, 0]]), torch.tensor([[0, 1, 2]]))
     >>> hits = scene.intersect(torch.tensor([[0.2, 0.2, 3], [2, 2, 3]]), torch.tensor([0.0, 0, -1]))
@@ -80,20 +84,32 @@ class Scene(EditableScene):
         skip: Tensor | None = None,
         fields: Collection[str] = _ALL_FIELDS,
     ) -> Hits:
-        """The first face, from either side, with t_min < t < t_max; of equals, the lowest.
+        """The first face that each ray hits, from either side; of equals, the lowest.
 
-        `skip` has a face for each ray to pass, or several in one more dimension. `fields` names
-        what to work out beside `t` and `face`.
+        To go on past a hit, pass `t_min=hits.t, skip=hits.face`.
+
+        Args:
+            origins: [..., 3].
+            directions: [..., 3]. They need not be unit vectors: t counts their lengths.
+            t_min: a number or [...]. Only hits beyond it count.
+            t_max: a number or [...]. Only hits before it count.
+            active: [...], a mask of the rows to work on.
+            skip: [...], a face for each row to pass; or several, in one more dimension.
+            fields: which fields of `Hits` to compute, beside `t` and `face`.
         """
         fields = [fields] if isinstance(fields, str) else fields
         if unknown := [name for name in fields if name not in Hits._fields]:
             raise ValueError(f"fields must be among {', '.join(Hits._fields)}, not {unknown[0]!r}")
         rows, batch = self._rays(origins, directions, t_min, t_max, active, skip)
-        faces, t, forest = search(self._index, Query.FIRST_ON_RAY, rows)
+        faces, t, bvh = search(self._cache, Query.FIRST_ON_RAY, rows)
         wanted = [name for name in _ALL_FIELDS if name in fields]
-        if result_dtype(self._index, rows) != t.dtype or wants_gradients(self._index, rows):
+        is_final = result_dtype(self._cache, rows) == t.dtype
+        if not is_final or wants_gradients(self._cache, rows):
             wanted.append("t")
-        found = measure(self._index, forest, HIT, rows, faces, wanted) if wanted else {}
+        found = measure(self._cache, bvh, HIT, rows, faces, wanted) if wanted else {}
+        if is_final and "t" in found:
+            # The limits were held against the search's t, so a caller must see that one.
+            found["t"] = with_value(found["t"], t[:, None])
         return Hits(**_batched({"t": t, "face": faces} | found, batch))
 
     def occluded(
@@ -106,16 +122,28 @@ class Scene(EditableScene):
         active: Tensor | None = None,
         skip: Tensor | None = None,
     ) -> Tensor:
-        """Whether `intersect` would find a face. It stops at any, and so is faster."""
+        """Whether `intersect` would find a face. It stops at any, and so is faster.
+
+        Args:
+            origins: [..., 3].
+            directions: [..., 3]. They need not be unit vectors: t counts their lengths.
+            t_min: a number or [...]. Only hits beyond it count.
+            t_max: a number or [...]. Only hits before it count.
+            active: [...], a mask of the rows to work on.
+            skip: [...], a face for each row to pass; or several, in one more dimension.
+        """
         rows, batch = self._rays(origins, directions, t_min, t_max, active, skip)
-        return search(self._index, Query.ANY_ON_RAY, rows)[0].view(batch) >= 0
+        return search(self._cache, Query.ANY_ON_RAY, rows)[0].view(batch) >= 0
 
     def interpolate(
         self, found: Hits | ClosestPoints, attributes: Tensor | Sequence[Tensor]
     ) -> Tensor:
-        """Attributes [V, ...] of the vertices, at the points found; zero where there is none.
+        """Attributes of the vertices at the points found; zero where there is none.
 
-        With several meshes, give a tensor for each, or those joined. Instances share their mesh's.
+        Args:
+            found: the result of `intersect` or `closest_point`.
+            attributes: [V, ...]. With several meshes, a tensor for each, or those joined.
+                Instances share their mesh's.
         """
         if not isinstance(found, Hits | ClosestPoints):
             raise TypeError(f"found must be Hits or ClosestPoints, not {type(found).__name__}")
@@ -124,7 +152,7 @@ class Scene(EditableScene):
         values = self._shapes.joined_attributes(attributes)
         check_same_device(found=found.face, attributes=values)
         spare = (None,) * (values.dim() - 1)
-        corners = at_corners(values, locate(self._index, FACES, found.face))
+        corners = at_corners(values, locate(self._cache, FACES, found.face))
         corners = corners.where((found.face >= 0)[(..., None, *spare)], 0)
         weighted = corners * found.barycentric[(..., *spare)]
         return weighted.sum(found.face.dim()).to(values.dtype)
@@ -140,9 +168,15 @@ class Scene(EditableScene):
         """Whether no face lies between the points; False if inactive or not finite.
 
         A face through either point, to within rounding, is passed: points may lie on surfaces.
+
+        Args:
+            start: [..., 3].
+            end: [..., 3].
+            active: [...], a mask of the rows to work on.
+            skip: [...], a face for each row to pass; or several, in one more dimension.
         """
         rows, batch = self._segments(start, end, active, skip)
-        return search(self._index, Query.ANY_ON_SEGMENT, rows)[0].view(batch) == -1
+        return search(self._cache, Query.ANY_ON_SEGMENT, rows)[0].view(batch) == -1
 
     def visible_chain(
         self,
@@ -152,9 +186,13 @@ class Scene(EditableScene):
         active: Tensor | None = None,
         skip: Tensor | None = None,
     ) -> ChainVisibility:
-        """`visible` along polylines [..., P, 3], or along the first `segments` [...] of each.
+        """`visible` along polylines, with the first segment that is blocked.
 
-        `skip` is [..., P - 1], or has one more dimension.
+        Args:
+            points: [..., P, 3].
+            segments: [...], how many segments of each polyline to test. None is all.
+            active: [...], a mask of the rows to work on.
+            skip: [..., P - 1], a face for each segment to pass; or several, in one more dimension.
         """
         check_rows("points", points, 3)
         if points.dim() < 2 or points.shape[-2] < 2:
@@ -177,7 +215,7 @@ class Scene(EditableScene):
             used = places < segments[..., None]
         asked = used if active is None else used & active[..., None]
         rows, batch = self._segments(start, end, asked, skip)
-        faces = search(self._index, Query.FIRST_ON_SEGMENT, rows)[0].view(batch)
+        faces = search(self._cache, Query.FIRST_ON_SEGMENT, rows)[0].view(batch)
         blocked = faces >= 0
         first = blocked.byte().argmax(-1, keepdim=True)
         face = faces.gather(-1, first)[..., 0]
@@ -196,7 +234,15 @@ class Scene(EditableScene):
         *,
         active: Tensor | None = None,
     ) -> Tensor:
-        """Whether `source` sees any point at these fractions of the way from start to end."""
+        """Whether a source sees any of some points on an edge.
+
+        Args:
+            source: [..., 3].
+            start: [..., 3], one end of the edge.
+            end: [..., 3], the other.
+            fractions: the points, as fractions of the way from start to end.
+            active: [...], a mask of the rows to work on.
+        """
         named = {"source": source, "start": start, "end": end}
         for name, vector in named.items():
             check_rows(name, vector, 3)
@@ -222,7 +268,17 @@ class Scene(EditableScene):
         active: Tensor | None = None,
         skip: Tensor | None = None,
     ) -> Reflections:
-        """Mirrors each ray in the faces that it meets. Limits and `skip` are the first leg's."""
+        """Mirrors each ray in the faces that it meets. Limits and `skip` are the first leg's.
+
+        Args:
+            origins: [..., 3].
+            directions: [..., 3]. They need not be unit vectors: t counts their lengths.
+            bounces: how many faces to follow it to.
+            t_min: a number or [...]. Only hits beyond it count.
+            t_max: a number or [...]. Only hits before it count.
+            active: [...], a mask of the rows to work on.
+            skip: [...], a face for each row to pass; or several, in one more dimension.
+        """
         _check_count("bounces", bounces, 1)
         rows, batch = self._rays(origins, directions, t_min, t_max, active, skip)
         found = self._find(Query.REFLECTIONS, HIT, rows, Reflections._fields, bounces)
@@ -237,11 +293,15 @@ class Scene(EditableScene):
         rays: int | None = None,
         capacity: int | None = None,
     ) -> SpecularPaths:
-        """Every clear path from a source to its target with up to `order` mirror reflections.
+        """Every clear path of mirror reflections from a source to its target.
 
-        The work grows steeply with the order. With `rays`, a path's faces before its last must be
-        ones that one of so many rays from the source follows: each path is still exact, but narrow
-        ones may be missed. With `capacity`, there are that many rows, and the host never waits.
+        Args:
+            sources: [..., 3].
+            targets: [..., 3].
+            order: the most reflections on a path, up to 10. The work grows steeply with it.
+            rays: if given, a path's faces before its last must be ones that one of so many rays
+                from the source follows. Each path is still exact, but narrow ones may be missed.
+            capacity: if given, there are that many rows, and the host never waits.
         """
         _check_count("order", order, 0, paths.MAX_ORDER)
         for name, value in (("rays", rays), ("capacity", capacity)):
@@ -250,7 +310,7 @@ class Scene(EditableScene):
         if rays and capacity:
             raise ValueError("rays and capacity cannot be given together")
         ends, _ = as_rows(self._shapes.device, {"sources": sources, "targets": targets})
-        return paths.specular_paths(self._index, ends, order, rays or 0, capacity or 0)
+        return paths.specular_paths(self._cache, ends, order, rays or 0, capacity or 0)
 
     def nearest_edges(
         self,
@@ -260,7 +320,14 @@ class Scene(EditableScene):
         max_distance: Limit = math.inf,
         active: Tensor | None = None,
     ) -> NearestEdges:
-        """The k nearest edges, [..., k], by distance and then by id."""
+        """The nearest edges, [..., k], by distance and then by id.
+
+        Args:
+            points: [..., 3].
+            k: how many, up to 16.
+            max_distance: a number or [...]. Nothing beyond it is found.
+            active: [...], a mask of the rows to work on.
+        """
         _check_count("k", k, 1, _MAX_K)
         rows, batch = self._points(points, max_distance, active)
         found = self._find(Query.NEAREST_EDGES, EDGE, rows, NearestEdges._fields, k)
@@ -283,7 +350,14 @@ class Scene(EditableScene):
         *,
         active: Tensor | None = None,
     ) -> NearestEdgeToRay:
-        """The edge that each ray comes closest to, from t = 0 to t_max; of equals, the lowest."""
+        """The edge that each ray comes closest to; of equals, the lowest.
+
+        Args:
+            origins: [..., 3].
+            directions: [..., 3]. They need not be unit vectors: t counts their lengths.
+            t_max: a number or [...], where the ray ends.
+            active: [...], a mask of the rows to work on.
+        """
         vectors = {"origins": origins, "directions": directions}
         rows, batch = as_rows(self._shapes.device, vectors, {"t_max": t_max}, active)
         found = self._find(Query.EDGE_NEAREST_RAY, RAY_TO_EDGE, rows, NearestEdgeToRay._fields)
@@ -292,19 +366,37 @@ class Scene(EditableScene):
     def closest_point(
         self, points: Tensor, *, max_distance: Limit = math.inf, active: Tensor | None = None
     ) -> ClosestPoints:
-        """The nearest point of any face."""
+        """The nearest point of any face.
+
+        Args:
+            points: [..., 3].
+            max_distance: a number or [...]. Nothing beyond it is found.
+            active: [...], a mask of the rows to work on.
+        """
         rows, batch = self._points(points, max_distance, active)
         return ClosestPoints(
             **_batched(self._find(Query.NEAREST_FACE, FACE, rows, ClosestPoints._fields), batch)
         )
 
     def contains(self, points: Tensor, *, active: Tensor | None = None) -> Tensor:
-        """Whether each point is inside a closed surface, by the faces that rays from it cross."""
+        """Whether each point is inside a solid, by the faces that lines through it cross.
+
+        The mesh may have doubled faces, mixed winding, internal walls and small holes.
+
+        Args:
+            points: [..., 3].
+            active: [...], a mask of the rows to work on.
+        """
         rows, batch = self._points(points, math.inf, active)
-        return search(self._index, Query.INSIDE, rows)[0].view(batch) == 1
+        return search(self._cache, Query.INSIDE, rows)[0].view(batch) == 1
 
     def signed_distance(self, points: Tensor, *, active: Tensor | None = None) -> Tensor:
-        """The distance to the nearest face, negative where `contains` holds."""
+        """The distance to the nearest face, negative where `contains` holds.
+
+        Args:
+            points: [..., 3].
+            active: [...], a mask of the rows to work on.
+        """
         rows, batch = self._points(points, math.inf, active)
         distance = self._find(Query.NEAREST_FACE, FACE, rows, ("distance",))["distance"].view(batch)
         return torch.where(self.contains(points, active=active), -distance, distance)
@@ -338,7 +430,7 @@ class Scene(EditableScene):
     def _find(
         self, query: Query, how: Measure, rows: Rows, fields: Collection[str], width: int = 1
     ) -> dict[str, Tensor]:
-        ids, _, forest = search(self._index, query, rows, width)
+        ids, _, bvh = search(self._cache, query, rows, width)
         element = "face" if how.kind == FACES else "edge"
         wanted = [name for name in fields if name != element]
-        return {element: ids} | measure(self._index, forest, how, rows, ids, wanted)
+        return {element: ids} | measure(self._cache, bvh, how, rows, ids, wanted)

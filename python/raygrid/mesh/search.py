@@ -1,7 +1,7 @@
 """The discrete half of a query: which faces or edges. It has no gradient.
 
-While a function is being compiled, these steps become opaque operators that find the scene's index
-by its handle. The trees are then built and refitted as the graph runs, not as it is traced.
+While a function is being compiled, these steps become opaque operators that find the scene's cache
+by its handle. The BVHs are then built and refitted as the graph runs, not as it is traced.
 """
 
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raygrid._core.checks import working_dtype
 from raygrid._core.native import fake, ops
 from raygrid.mesh._operators import Query, search_results
-from raygrid.mesh.forest import Forest
-from raygrid.mesh.index import Index, index_for
+from raygrid.mesh.bvh import SceneBvh
+from raygrid.mesh.cache import BvhCache, cache_for
 from raygrid.mesh.layout import EDGES, FACES, Located
 from raygrid.mesh.rows import Rows
 
@@ -32,32 +33,46 @@ def kind_for(query: int) -> int:
     return EDGES if query >= Query.NEAREST_EDGES else FACES
 
 
-def search_forest(forest: Forest, query: int, width: int, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Ids [rows, width], and for the first face on a ray its t in float32."""
-    optix = forest.optix if query <= Query.REFLECTIONS else 0
-    trees = forest.tree, forest.parts, forest.searchable, optix
-    found: tuple[Tensor, Tensor] = ops.mesh_search(*trees, query, width, *detached(*rows))
-    return found
+def _result_dtype(rows: Rows, vertices: Tensor, transforms: Tensor | None) -> torch.dtype:
+    return working_dtype(rows.first, vertices, vertices if transforms is None else transforms)
+
+
+def search_bvh(bvh: SceneBvh, query: int, width: int, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Ids [rows, width], and for the first face on a ray its t.
+
+    That t is in float32, unless there are limits: then it has the result's dtype, and obeys them.
+    """
+    optix = bvh.optix if query <= Query.REFLECTIONS else 0
+    call = query, width, *detached(*rows)
+    ids, t = ops.mesh_search.default(bvh.tree, bvh.blases, bvh.searchable, optix, *call)
+    if query in (Query.FIRST_ON_RAY, Query.REFLECTIONS) and rows.has_limits():
+        dtype = _result_dtype(rows, bvh.vertices, bvh.transforms)
+        measured = query == Query.REFLECTIONS or dtype == torch.float64
+        reported = t.new_empty(len(ids), dtype=dtype) if measured else t
+        scene = bvh.tree, bvh.blases, *bvh.geometry()
+        ops.mesh_enforce_limits.default(*scene, *call, measured, ids, reported)
+        t = reported if query == Query.FIRST_ON_RAY else t
+    return ids, t
 
 
 def search(
-    index: Index, query: Query, rows: Rows, width: int = 1
-) -> tuple[Tensor, Tensor, Forest | None]:
-    """Also gives the forest that was searched, unless compiling."""
+    cache: BvhCache, query: Query, rows: Rows, width: int = 1
+) -> tuple[Tensor, Tensor, SceneBvh | None]:
+    """Also gives the BVH that was searched, unless compiling."""
     device = rows.first.device
     if torch.compiler.is_compiling():
-        arguments = detached(*index.shapes.joined(device), query.value, width, *rows)
-        ids, t = ops.scene_search(index.handle, *arguments)
+        arguments = detached(*cache.shapes.joined(device), query.value, width, *rows)
+        ids, t = ops.scene_search(cache.handle, *arguments)
         return ids, t, None
-    forest = index.forest(kind_for(query), device)
-    return *search_forest(forest, query, width, rows), forest
+    bvh = cache.bvh(kind_for(query), device)
+    return *search_bvh(bvh, query, width, rows), bvh
 
 
 def _search(
     handle: Tensor, vertices: Tensor, transforms: Tensor | None, query: int, width: int, *rows: Any
 ) -> tuple[Tensor, Tensor]:
-    forest = index_for(handle).forest(kind_for(query), vertices.device, (vertices, transforms))
-    return search_forest(forest, query, width, Rows(*rows))
+    bvh = cache_for(handle).bvh(kind_for(query), vertices.device, (vertices, transforms))
+    return search_bvh(bvh, query, width, Rows(*rows))
 
 
 opaque(
@@ -66,17 +81,26 @@ opaque(
     "Tensor? skip, float low, float high) -> (Tensor, Tensor)",
     _search,
 )
-fake("scene_search")(lambda *arguments: search_results(*arguments[3:6]))
 
 
-def locate(index: Index, kind: int, ids: Tensor) -> Located:
+@fake("scene_search")
+def _(
+    handle: Tensor, vertices: Tensor, transforms: Tensor | None, query: int, width: int, *rows: Any
+) -> tuple[Tensor, Tensor]:
+    ids, t = search_results(query, width, rows[0])
+    if query == Query.FIRST_ON_RAY and Rows(*rows).has_limits():
+        t = t.to(_result_dtype(Rows(*rows), vertices, transforms))
+    return ids, t
+
+
+def locate(cache: BvhCache, kind: int, ids: Tensor) -> Located:
     if torch.compiler.is_compiling():
-        return Located(*ops.scene_locate(index.handle, kind, ids))
-    return index.layout(kind, ids.device).locate(ids)
+        return Located(*ops.scene_locate(cache.handle, kind, ids))
+    return cache.layout(kind, ids.device).locate(ids)
 
 
 def _locate(handle: Tensor, kind: int, ids: Tensor) -> tuple[Tensor, ...]:
-    return tuple(index_for(handle).layout(kind, ids.device).locate(ids.contiguous()))
+    return tuple(cache_for(handle).layout(kind, ids.device).locate(ids.contiguous()))
 
 
 opaque(

@@ -17,6 +17,8 @@ from raygrid._core.checks import check_rows, check_same_device, working_dtype
 class Mesh:
     vertices: Tensor
     faces: Tensor
+    shared: bool
+    """Whether the vertices are the caller's own tensor, and so may change at any time."""
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Entry:
     mesh: int
     first_shape: int
     transforms: Tensor | None
+    shared: bool = False
 
     @property
     def count(self) -> int:
@@ -91,8 +94,8 @@ def _check_transforms(transforms: Tensor, first_shape: int) -> None:
 class Shapes:
     """Holds the caller's own tensors of vertices and transforms, and a copy of the faces."""
 
-    def __init__(self, check: bool) -> None:
-        self.check = check
+    def __init__(self, check: bool, static: bool) -> None:
+        self.check, self.static = check, static
         self.meshes: list[Mesh] = []
         self.entries: list[Entry] = []
 
@@ -104,7 +107,7 @@ class Shapes:
         return self.meshes[0].vertices.device if self.meshes else None
 
     def add_mesh(self, vertices: Any, faces: Any, transform: Any) -> int:
-        vertices = self._vertices(vertices, len(self))
+        shared, vertices = isinstance(vertices, Tensor), self._vertices(vertices, len(self))
         if not isinstance(faces, Tensor):
             faces = _from_array("faces", faces, vertices.device)
         if faces.dim() != 2 or faces.shape[1] != 3:
@@ -122,22 +125,22 @@ class Shapes:
             # Once meshes are joined, a number that is too large would name another's vertex.
             faces = faces.where(faces < len(vertices), -1).clamp_(min=-1).int()
         transforms = None if transform is None else self._transforms(transform, vertices, len(self))
-        self.meshes.append(Mesh(vertices, faces))
-        return self._append(len(self.meshes) - 1, transforms)
+        self.meshes.append(Mesh(vertices, faces, shared))
+        return self._append(len(self.meshes) - 1, transforms, isinstance(transform, Tensor))
 
     def add_instance(self, shape: int, transform: Any) -> int:
         mesh = self.entry_of(shape).mesh
-        return self._append(
-            mesh, self._transforms(transform, self.meshes[mesh].vertices, len(self))
-        )
+        transforms = self._transforms(transform, self.meshes[mesh].vertices, len(self))
+        return self._append(mesh, transforms, isinstance(transform, Tensor))
 
     def set_vertices(self, shape: int, vertices: Any) -> None:
-        mesh, vertices = self.meshes[self.entry_of(shape).mesh], self._vertices(vertices, shape)
+        mesh, shared = self.meshes[self.entry_of(shape).mesh], isinstance(vertices, Tensor)
+        vertices = self._vertices(vertices, shape)
         if len(vertices) != len(mesh.vertices):
             raise ValueError(
                 f"shape {shape} has {len(mesh.vertices)} vertices, not {len(vertices)}"
             )
-        mesh.vertices = vertices
+        mesh.vertices, mesh.shared = vertices, shared
 
     def set_transform(self, shape: int, transform: Any) -> None:
         entry = self.entry_of(shape)
@@ -147,7 +150,7 @@ class Shapes:
                 f"shape {entry.first_shape} was added as a batch of {entry.count}: give that id, "
                 f"and a transform for each"
             )
-        entry.transforms = transforms
+        entry.transforms, entry.shared = transforms, isinstance(transform, Tensor)
 
     def entry_of(self, shape: int) -> Entry:
         if not isinstance(shape, int | Integral):
@@ -162,12 +165,28 @@ class Shapes:
         placed = [entry.transforms for entry in self.entries if entry.transforms is not None]
         return [mesh.vertices for mesh in self.meshes] + placed
 
+    def watches_vertices(self) -> bool:
+        return not self.static and any(mesh.shared for mesh in self.meshes)
+
+    def watches_transforms(self) -> bool:
+        return not self.static and any(entry.shared for entry in self.entries)
+
     def joined(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """All vertices [*, 3] and all transforms [*, 3, 4], with their gradients."""
-        tensors, count = self.tensors(), len(self.meshes)
-        vertices = _join(tensors[:count]) if count else torch.empty(0, 3, device=device)
-        transforms = [t[..., :3, :].reshape(-1, 3, 4) for t in tensors[count:]]
-        return vertices, _join(transforms) if transforms else None
+        return self.joined_vertices(device), self.joined_transforms()
+
+    def joined_vertices(self, device: torch.device) -> Tensor:
+        vertices = [mesh.vertices for mesh in self.meshes]
+        return _join(vertices) if vertices else torch.empty(0, 3, device=device)
+
+    def joined_transforms(self) -> Tensor | None:
+        placed = [entry.transforms for entry in self.entries if entry.transforms is not None]
+        if not placed:
+            return None
+        if len(placed) > 1 and all(t.shape == placed[0].shape for t in placed):
+            # Every query does this, and many shapes may each have their own matrix.
+            placed = [_join(placed).reshape(-1, placed[0].shape[-2], 4)]
+        return _join([t[..., :3, :].reshape(-1, 3, 4) for t in placed])
 
     def joined_attributes(self, attributes: Tensor | Sequence[Tensor]) -> Tensor:
         """A row for each of the joined vertices."""
@@ -185,7 +204,7 @@ class Shapes:
         return attributes if isinstance(attributes, Tensor) else torch.cat(list(attributes))
 
     def check_values(self) -> None:
-        """For tensors that have changed in place."""
+        """Raises for a vertex or a transform that has turned bad in place."""
         checked = set()
         for entry in self.entries:
             if entry.mesh not in checked:
@@ -197,8 +216,8 @@ class Shapes:
     def _checks(self) -> bool:
         return self.check and not torch.compiler.is_compiling()
 
-    def _append(self, mesh: int, transforms: Tensor | None) -> int:
-        self.entries.append(Entry(mesh, len(self), transforms))
+    def _append(self, mesh: int, transforms: Tensor | None, shared: bool) -> int:
+        self.entries.append(Entry(mesh, len(self), transforms, shared))
         return self.entries[-1].first_shape
 
     def _vertices(self, vertices: Any, shape: int) -> Tensor:
@@ -238,4 +257,5 @@ class Shapes:
 
 def _join(tensors: list[Tensor]) -> Tensor:
     dtype = working_dtype(*tensors)
-    return tensors[0].to(dtype) if len(tensors) == 1 else torch.cat([t.to(dtype) for t in tensors])
+    alike = [t if t.dtype == dtype else t.to(dtype) for t in tensors]
+    return alike[0] if len(alike) == 1 else torch.cat(alike)

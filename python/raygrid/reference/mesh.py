@@ -87,7 +87,7 @@ def ray_edge_distance(origins: Tensor, directions: Tensor, t_max: float, edges: 
 
 
 def winding_number(points: Tensor, triangles: Tensor) -> Tensor:
-    """[points]: the solid angle of the triangles, in whole spheres."""
+    """[points]: the generalised winding number (Jacobson, Kavan and Sorkine-Hornung, 2013)."""
     a, b, c = (triangles - points[:, None, None]).unbind(-2)
     sizes = [v.norm(dim=-1) for v in (a, b, c)]
     products = vecdot(b, c) * sizes[0] + vecdot(c, a) * sizes[1] + vecdot(a, b) * sizes[2]

@@ -46,11 +46,12 @@ void launch_rows(Context& context, const Pipeline& pipeline, const OptixParamete
 }  // namespace
 }  // namespace mesh
 
-void optix_search(Context& context, const Forest& forest, uint64_t scene, const SearchCall& call) {
+void optix_search(Context& context, const SceneBvh& scene_bvh, uint64_t scene,
+                  const SearchCall& call) {
   mesh::validate(call);
   if (call.rows == 0) return;
   const mesh::Pipeline& pipeline = mesh::optix_pipeline(context, mesh::program_for(call.query));
-  const mesh::Task task{forest, call};
+  const mesh::Task task{scene_bvh, call};
   mesh::OptixParameters parameters{{}, scene, 0};
   memcpy(parameters.task, &task, sizeof(task));
   mesh::take_turn(context, [&] {

@@ -1,7 +1,7 @@
 // What the host and OptiX's programs agree on.
 #pragma once
 
-#include "mesh/tasks.h"
+#include "mesh/queries.h"
 
 namespace raygrid::mesh {
 

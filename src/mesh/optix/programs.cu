@@ -23,21 +23,22 @@ struct Found {
   int64_t face;
 };
 
-RAYGRID_DEVICE Found look_up(const Forest& forest, int instance, int index) {
-  const Tree top(forest.tree);
-  if (forest.parts == nullptr) {
+RAYGRID_DEVICE Found look_up(const SceneBvh& scene_bvh, int instance, int index) {
+  const Bvh top(scene_bvh.tree);
+  if (scene_bvh.blases == nullptr) {
     const auto* leaf = &top.leaf<TriangleLeaf>(index);
     return {leaf, leaf->id()};
   }
   const Placement& placement = top.placement(instance);
-  const auto* leaf = &part_at(forest.parts, placement.tree).leaf<TriangleLeaf>(index);
+  const auto* leaf = &blas_at(scene_bvh.blases, placement.blas).leaf<TriangleLeaf>(index);
   return {leaf, placement.first_id + leaf->id()};
 }
 
-// Returns false, and leaves the search as it was, where our own walk must decide. A miss is
+// Returns false, and leaves the search as it was, where our own traversal must decide. A miss is
 // trusted.
 template <bool IsSegment>
-RAYGRID_DEVICE bool trace(const Forest& forest, RowSearch<IsSegment>& search) {
+RAYGRID_DEVICE bool trace(const SceneBvh& scene_bvh, RowSearch<IsSegment>& search) {
+  if (Bvh(scene_bvh.tree).header().newer_than_optix) return false;
   const Vec3 origin = search.ray.origin();
   const Vec3 direction = search.ray.direction();
   // Such rays run exactly through edges, which OptiX gives to one side only.
@@ -57,13 +58,13 @@ RAYGRID_DEVICE bool trace(const Forest& forest, RowSearch<IsSegment>& search) {
   if (leaf == ~0U) return true;
   // It cannot tell apart faces that are this near.
   if (__uint_as_float(t) < kRounding) return false;
-  const Tree top(forest.tree);
-  if (forest.parts == nullptr) {
+  const Bvh top(scene_bvh.tree);
+  if (scene_bvh.blases == nullptr) {
     search.visit(top, static_cast<int>(leaf));
   } else {
     const Placement& placement = top.placement(static_cast<int>(instance));
     HitSearch<IsSegment> inner = search.inside(placement);
-    inner.visit(part_at(forest.parts, placement.tree), static_cast<int>(leaf));
+    inner.visit(blas_at(scene_bvh.blases, placement.blas), static_cast<int>(leaf));
     search.adopt(inner, static_cast<int>(instance));
   }
   return search.face >= 0;
@@ -74,12 +75,8 @@ RAYGRID_DEVICE void generate() {
   const AnyTask& task = current_task<AnyTask>();
   auto search = task.start(current_row());
   do {
-    if (search.limit() < 0 || trace(task.forest, search)) continue;
-    if (task.forest.parts != nullptr) {
-      walk_forest<true>(task.forest, search);
-    } else {
-      walk_forest<false>(task.forest, search);
-    }
+    if (search.limit() < 0 || trace(task.scene_bvh, search)) continue;
+    traverse_any_scene(task.scene_bvh, search);
   } while (task.finish(current_row(), search));
 }
 
@@ -93,10 +90,10 @@ RAYGRID_DEVICE void judge() {
     search.skip_count = 1;
   }
   const auto instance = static_cast<int>(optixGetInstanceIndex());
-  if (IsSegment && task.forest.parts != nullptr) {
-    search = search.inside(Tree(task.forest.tree).placement(instance));
+  if (IsSegment && task.scene_bvh.blases != nullptr) {
+    search = search.inside(Bvh(task.scene_bvh.tree).placement(instance));
   }
-  const Found found = look_up(task.forest, instance, static_cast<int>(optixGetPrimitiveIndex()));
+  const Found found = look_up(task.scene_bvh, instance, static_cast<int>(optixGetPrimitiveIndex()));
   if (search.passes(found.face, search.ray.known_crossing(*found.leaf, optixGetRayTmax()))) {
     optixIgnoreIntersection();
   }

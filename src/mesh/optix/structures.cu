@@ -1,7 +1,7 @@
-// OptiX's acceleration structures, over the leaves and placements of raygrid's own trees.
+// OptiX's acceleration structures, over the leaves and placements of raygrid's own BVHs.
 #include "common/for_each.h"
+#include "mesh/bvh.h"
 #include "mesh/optix/runtime.cuh"
-#include "mesh/tree.h"
 #include "raygrid/optix.h"
 
 namespace raygrid {
@@ -11,28 +11,40 @@ namespace {
 constexpr unsigned kGeometryFlags = OPTIX_GEOMETRY_FLAG_NONE;
 
 struct WriteCorners {
-  const void* tree;
+  const void* bvh;
   Triangle<float>* triangles;
 
   RAYGRID_HD void operator()(int64_t leaf) const {
-    const Triangle<float> triangle = Tree(tree).leaf<TriangleLeaf>(static_cast<int>(leaf)).shape();
+    const Triangle<float> triangle = Bvh(bvh).leaf<TriangleLeaf>(static_cast<int>(leaf)).shape();
     // A triangle without area is never hit and, unlike one with NaN, may come back in an update.
     triangles[leaf] = all_finite(triangle.a) ? triangle : Triangle<float>{};
+    if (leaf == 0) Bvh(bvh).header().newer_than_optix = false;
+  }
+};
+
+struct MarkTlasCurrent {
+  const void* tlas;
+
+  RAYGRID_HD void operator()(int64_t /*only*/) const {
+    Bvh(tlas).header().newer_than_optix = false;
   }
 };
 
 struct WriteInstances {
-  Forest forest;
+  SceneBvh scene_bvh;
   const uint64_t* meshes;
   OptixInstance* instances;
 
   RAYGRID_HD void operator()(int64_t i) const {
     Affine<float> map = transform_at<float>({}, -1);
     bool present = meshes[i] != 0;
-    if (forest.parts != nullptr) {
-      const Placement& placement = Tree(forest.tree).placement(static_cast<int>(i));
-      present = present && all_finite(placement.to_part.of_point({1, 1, 1}));
+    if (scene_bvh.blases != nullptr) {
+      const Placement& placement = Bvh(scene_bvh.tree).placement(static_cast<int>(i));
+      present = present && all_finite(placement.to_blas.of_point({1, 1, 1}));
       if (present) map = placement.to_scene;
+      if (meshes[i] != 0 && blas_at(scene_bvh.blases, placement.blas).header().newer_than_optix) {
+        Bvh(scene_bvh.tree).header().newer_than_optix = true;
+      }
     }
     OptixInstance instance{};
     for (int j = 0; j < 12; ++j) instance.transform[j] = map.rows[j / 4][j % 4];
@@ -111,11 +123,11 @@ int64_t optix_mesh_bytes(Context& context, int64_t triangles) {
   return triangles == 0 ? 0 : mesh::output_bytes(context, mesh::triangle_input(&unread, triangles));
 }
 
-uint64_t optix_build_mesh(Context& context, const void* tree, int64_t triangles, TreeBuild how,
+uint64_t optix_build_mesh(Context& context, const void* bvh, int64_t triangles, TreeBuild how,
                           void* memory) {
   if (triangles == 0) return 0;
   auto* corners = context.scratch<mesh::Triangle<float>>(triangles);
-  for_each(context, triangles, mesh::WriteCorners{tree, corners});
+  for_each(context, triangles, mesh::WriteCorners{bvh, corners});
   const CUdeviceptr buffer = mesh::address(corners);
   return mesh::build(context, mesh::triangle_input(&buffer, triangles), how == TreeBuild::kRefit,
                      memory);
@@ -126,10 +138,11 @@ int64_t optix_scene_bytes(Context& context, int64_t instances) {
                             mesh::instance_input(context.scratch<OptixInstance>(1), instances));
 }
 
-uint64_t optix_build_scene(Context& context, const Forest& forest, const uint64_t* meshes,
+uint64_t optix_build_scene(Context& context, const SceneBvh& scene_bvh, const uint64_t* meshes,
                            int64_t instances, void* memory) {
   auto* list = context.scratch<OptixInstance>(instances);
-  for_each(context, instances, mesh::WriteInstances{forest, meshes, list});
+  if (scene_bvh.blases != nullptr) for_each(context, 1, mesh::MarkTlasCurrent{scene_bvh.tree});
+  for_each(context, instances, mesh::WriteInstances{scene_bvh, meshes, list});
   return mesh::build(context, mesh::instance_input(list, instances), false, memory);
 }
 

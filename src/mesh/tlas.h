@@ -1,10 +1,10 @@
-// The top tree: an ordinary tree over the diagonals of the instances' boxes, and their placements.
-#include "common/for_each.h"
-#include "mesh/tree.h"
+// The TLAS: an ordinary BVH over the diagonals of the instances' boxes, followed by their
+// placements.
+#pragma once
 
-namespace raygrid {
-namespace mesh {
-namespace {
+#include "mesh/bvh.h"
+
+namespace raygrid::mesh {
 
 using Point = Vector3<double>;
 
@@ -34,9 +34,9 @@ RAYGRID_HD Affine<float> rounded(const Affine<double>& map) {
   return result;
 }
 
-// From the frame of the instance's own tree.
+// From the frame of the instance's BLAS.
 RAYGRID_HD Affine<double> to_world(const Instances& instances, const Instance& instance) {
-  const Frame& frame = part_at(instances.parts, instance.tree).header().frame;
+  const Frame& frame = blas_at(instances.blases, instance.blas).header().frame;
   const auto transform = transform_at<double>(instances.transforms, instance.transform);
   return scaled(transform, 1 / frame.scale, transform.of_point(frame.centre));
 }
@@ -48,7 +48,7 @@ struct WriteDiagonals {
 
   RAYGRID_HD void operator()(int64_t i) const {
     const Instance instance = instances.list[i];
-    const Box& box = part_at(instances.parts, instance.tree).header().bounds;
+    const Box& box = blas_at(instances.blases, instance.blas).header().bounds;
     const Point low = vector_cast<double>(box.low);
     const Point high = vector_cast<double>(box.high);
     const Affine<double> map = to_world(instances, instance);
@@ -63,38 +63,39 @@ struct WriteDiagonals {
 
 struct WritePlacements {
   Instances instances;
-  const TreeHeader* top;
+  const BvhHeader* tlas;
   Placement* placements;
 
   RAYGRID_HD void operator()(int64_t i) const {
     const Instance instance = instances.list[i];
     const Affine<double> world = to_world(instances, instance);
-    const Affine<double> map = scaled(world, top->frame.scale, top->frame.of_point(world.shift()));
+    const Affine<double> map =
+        scaled(world, tlas->frame.scale, tlas->frame.of_point(world.shift()));
     placements[i].to_scene = rounded(map);
-    placements[i].to_part = rounded(inverse(map));
-    placements[i].tree = instance.tree;
+    placements[i].to_blas = rounded(inverse(map));
+    placements[i].blas = instance.blas;
     placements[i].first_id = instance.first_id;
+    // A turn may leave every box as it was.
+    if (i == 0) tlas->newer_than_optix = true;
   }
 };
 
-}  // namespace
-}  // namespace mesh
+// The two steps around the TLAS's own build or refit.
+struct TlasSteps {
+  WriteDiagonals before;
+  WritePlacements after;
 
-int64_t top_tree_bytes(int64_t instances) {
-  return tree_bytes(instances, 2) + instances * int64_t{sizeof(mesh::Placement)};
-}
+  static TlasSteps of(Context& context, const Instances& instances, void* tlas) {
+    const int64_t count = instances.count;
+    return {{instances, context.scratch<double>(6 * count), context.scratch<int32_t>(2 * count)},
+            {instances, static_cast<const BvhHeader*>(tlas),
+             reinterpret_cast<Placement*>(static_cast<char*>(tlas) + tree_bytes(count, 2))}};
+  }
 
-void build_top_tree(Context& context, const Instances& instances, TreeBuild how, void* tree) {
-  const int64_t count = instances.count;
-  auto* placements =
-      reinterpret_cast<mesh::Placement*>(static_cast<char*>(tree) + tree_bytes(count, 2));
-  auto* ends = context.scratch<double>(6 * count);
-  auto* corners = context.scratch<int32_t>(2 * count);
-  for_each(context, count, mesh::WriteDiagonals{instances, ends, corners});
-  build_tree(context, {{ends, DType::kFloat64}, 2 * count, corners, count, 2}, how, tree);
-  for_each(
-      context, count,
-      mesh::WritePlacements{instances, static_cast<const mesh::TreeHeader*>(tree), placements});
-}
+  [[nodiscard]] RAYGRID_HD Elements diagonals() const {
+    const int64_t count = before.instances.count;
+    return {{before.ends, DType::kFloat64}, 2 * count, before.corners, count, 2};
+  }
+};
 
-}  // namespace raygrid
+}  // namespace raygrid::mesh

@@ -1,8 +1,8 @@
-// Visitors that follow a ray.
+// The closest-hit and any-hit visitor, for rays and segments.
 #pragma once
 
 #include "mesh/ray.h"
-#include "mesh/walk.h"
+#include "mesh/traversal.h"
 
 namespace raygrid::mesh {
 
@@ -37,8 +37,8 @@ struct HitSearch {
 
   [[nodiscard]] RAYGRID_HD float t() const { return high * ray.speedup(); }
   [[nodiscard]] RAYGRID_HD float limit() const { return high; }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
-    return ray.entries(tree, node, low);
+  [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& bvh, int node) const {
+    return ray.entries(bvh, node, low);
   }
 
   [[nodiscard]] RAYGRID_HD bool passes(int64_t id, const Crossing& crossing) const {
@@ -51,8 +51,8 @@ struct HitSearch {
     return ray.plane_touches(crossing, 0, near) || ray.plane_touches(crossing, end, near);
   }
 
-  RAYGRID_HD void visit(const Tree& tree, int index) {
-    const auto& triangle = tree.leaf<TriangleLeaf>(index);
+  RAYGRID_HD void visit(const Bvh& bvh, int index) {
+    const auto& triangle = bvh.leaf<TriangleLeaf>(index);
     Crossing crossing;
     if (!ray.crosses<false>(triangle, crossing) || !(crossing.t > low)) return;
     const int64_t id = first_id + triangle.id();
@@ -66,7 +66,7 @@ struct HitSearch {
   // The same search in an instance's own frame.
   [[nodiscard]] RAYGRID_HD HitSearch inside(const Placement& placement) const {
     HitSearch inner = *this;
-    const Affine<float>& map = placement.to_part;
+    const Affine<float>& map = placement.to_blas;
     inner.aim(map.of_point(ray.origin()), map.of_vector(ray.direction()), low, high);
     inner.margin *= max_norm(map.reach_of({1, 1, 1}));
     inner.within = &placement;
@@ -75,9 +75,9 @@ struct HitSearch {
     return inner;
   }
 
-  RAYGRID_HD void enter(const Placement& placement, int number, const Tree& part) {
+  RAYGRID_HD void enter(const Placement& placement, int number, const Bvh& blas) {
     HitSearch inner = inside(placement);
-    walk(part, inner);
+    traverse(blas, inner);
     adopt(inner, number);
   }
 
@@ -88,34 +88,6 @@ struct HitSearch {
     face = inner.face;
     leaf = inner.leaf;
     instance = number;
-  }
-};
-
-// Counts every face on a ray, once.
-struct CrossingCount {
-  Ray ray;
-  int crossings;
-  int winding;
-
-  [[nodiscard]] RAYGRID_HD float limit() const { return ray.is_usable() ? FLT_MAX : -1; }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
-    return ray.entries(tree, node, 0);
-  }
-
-  RAYGRID_HD void visit(const Tree& tree, int index) {
-    Crossing crossing;
-    if (!ray.crosses<true>(tree.leaf<TriangleLeaf>(index), crossing) || !(crossing.t > 0)) return;
-    ++crossings;
-    winding += crossing.from_behind ? 1 : -1;
-  }
-
-  RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Tree& part) {
-    const Affine<float>& map = placement.to_part;
-    CrossingCount inner{Ray(map.of_point(ray.origin()), map.of_vector(ray.direction())), crossings,
-                        winding};
-    walk(part, inner);
-    crossings = inner.crossings;
-    winding = inner.winding;
   }
 };
 

@@ -1,4 +1,6 @@
-// A tree in memory: its header, its leaves, and nodes of four children.
+// A four-wide bounding volume hierarchy (BVH) in memory: a header, nodes, and leaves of one
+// primitive each. With instances, each mesh has a bottom-level BVH (BLAS), and a top-level one
+// (TLAS) places them.
 #pragma once
 
 #include <cfloat>
@@ -31,7 +33,7 @@ struct FourBoxes {
   Quad3 high;
 };
 
-// A tree's own coordinates, in which everything lies within 3 of the origin. A float32 vertex is
+// A BVH's own coordinates, in which everything lies within 3 of the origin. A float32 vertex is
 // exact in them.
 struct Frame {
   Vector3<double> centre;
@@ -93,7 +95,7 @@ struct TriangleLeaf {
   }
 };
 
-// An edge; or in a top tree, the diagonal of an instance's box.
+// An edge; or in a TLAS, the diagonal of an instance's box.
 struct alignas(16) EdgeLeaf {
   static constexpr int kCorners = 2;
 
@@ -114,36 +116,48 @@ RAYGRID_HD Segment<float> mapped(const Affine<float>& map, const Segment<float>&
 }
 
 // The nodes follow it, and then the leaves.
-struct alignas(64) TreeHeader {
+struct alignas(64) BvhHeader {
   Frame frame;
   Box bounds;
   uint64_t checksum;  // Of the vertices that it was last fitted to.
   int64_t first_leaf_byte;
   int node_count;
   int leaf_count;
+  // How far from their true places float32 vertices may lie, beyond what their size in the frame
+  // explains. It is zero for a mesh about the origin.
+  float offset_rounding;
+  // OptiX's structure was built before the last refit, so rays must traverse this BVH instead.
+  mutable bool newer_than_optix;
+  // Flags between the phases of update_bvh; 0 otherwise.
+  int vertices_moved;
+  int transforms_moved;
 };
 
-static_assert(sizeof(Node) == 128 && sizeof(TreeHeader) == 128);
+static_assert(sizeof(Node) == 128 && sizeof(BvhHeader) == 128);
 
 // A node with fewer than four children has only leaves, and two at least unless it is the root.
 RAYGRID_HD constexpr int64_t node_capacity(int64_t leaves) { return (2 * leaves + 3) / 3; }
 
-// An instance, between the frames of the top tree and of its own. These follow a top tree's leaves.
+RAYGRID_HD constexpr int64_t first_leaf_byte(int64_t leaves) {
+  return int64_t{sizeof(BvhHeader)} + node_capacity(leaves) * int64_t{sizeof(Node)};
+}
+
+// An instance, between the frames of the TLAS and of its own. These follow a TLAS's leaves.
 struct alignas(64) Placement {
   Affine<float> to_scene;
-  Affine<float> to_part;
-  int64_t tree;
+  Affine<float> to_blas;
+  int64_t blas;
   int64_t first_id;
 };
 
-class Tree {
+class Bvh {
  public:
-  Tree() = default;
-  RAYGRID_HD explicit Tree(const void* memory)
-      : header_(static_cast<const TreeHeader*>(memory)),
+  Bvh() = default;
+  RAYGRID_HD explicit Bvh(const void* memory)
+      : header_(static_cast<const BvhHeader*>(memory)),
         leaves_(static_cast<const char*>(memory) + header_->first_leaf_byte) {}
 
-  [[nodiscard]] RAYGRID_HD const TreeHeader& header() const { return *header_; }
+  [[nodiscard]] RAYGRID_HD const BvhHeader& header() const { return *header_; }
   [[nodiscard]] RAYGRID_HD const Node& node(int index) const {
     return reinterpret_cast<const Node*>(header_ + 1)[index];
   }
@@ -162,12 +176,12 @@ class Tree {
   }
 
  private:
-  const TreeHeader* header_;
+  const BvhHeader* header_;
   const char* leaves_;
 };
 
-RAYGRID_HD Tree part_at(const void* parts, int64_t byte) {
-  return Tree(static_cast<const char*>(parts) + byte);
+RAYGRID_HD Bvh blas_at(const void* blases, int64_t byte) {
+  return Bvh(static_cast<const char*>(blases) + byte);
 }
 
 // Real numbers of a type that is known only at run time. Kernels that read few need no second copy.

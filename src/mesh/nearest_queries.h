@@ -1,22 +1,22 @@
-// Visitors that look for what is nearest. They measure squared distances in the top tree's frame,
+// Visitors that look for what is nearest. They measure squared distances in the TLAS's frame,
 // and bring an instance's boxes and elements there, since its transform need not keep lengths.
 #pragma once
 
-#include "mesh/walk.h"
+#include "mesh/traversal.h"
 
 namespace raygrid::mesh {
 
-// Walks an instance's tree for a search that has distances(FourBoxes) and consider(shape, id).
+// Traverses an instance's BLAS for a search that has distances(FourBoxes) and consider(shape, id).
 template <class Search>
-struct Placed {
+struct BlasVisitor {
   Search& search;
   Affine<float> map;
   int64_t first_id;
 
   [[nodiscard]] RAYGRID_HD float limit() const { return search.limit(); }
 
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
-    const FourBoxes boxes = tree.node(node).boxes();
+  [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& bvh, int node) const {
+    const FourBoxes boxes = bvh.node(node).boxes();
     const Quad3 centre = (boxes.low + boxes.high) * Quad(0.5F);
     const Quad3 half = (boxes.high - boxes.low) * Quad(0.5F);
     Quad low[3];
@@ -35,8 +35,8 @@ struct Placed {
     return greater(found, up_to(Quad(0), half.x));
   }
 
-  RAYGRID_HD void visit(const Tree& tree, int index) const {
-    const auto leaf = tree.leaf<typename Search::Leaf>(index);
+  RAYGRID_HD void visit(const Bvh& bvh, int index) const {
+    const auto leaf = bvh.leaf<typename Search::Leaf>(index);
     search.consider(mapped(map, leaf.shape()), first_id + leaf.id());
   }
 };
@@ -64,8 +64,8 @@ struct NearSearch {
   [[nodiscard]] RAYGRID_HD Quad distances(const FourBoxes& boxes) const {
     return probe.squared_distances(boxes) * (1 - kRounding);
   }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& tree, int node) const {
-    return distances(tree.node(node).boxes());
+  [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& bvh, int node) const {
+    return distances(bvh.node(node).boxes());
   }
 
   template <class Shape>
@@ -90,14 +90,14 @@ struct NearSearch {
     }
   }
 
-  RAYGRID_HD void visit(const Tree& tree, int index) {
-    const Leaf leaf = tree.leaf<Leaf>(index);
+  RAYGRID_HD void visit(const Bvh& bvh, int index) {
+    const Leaf leaf = bvh.leaf<Leaf>(index);
     consider(leaf.shape(), leaf.id());
   }
 
-  RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Tree& part) {
-    Placed<NearSearch> visitor{*this, placement.to_scene, placement.first_id};
-    walk(part, visitor);
+  RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Bvh& blas) {
+    BlasVisitor<NearSearch> visitor{*this, placement.to_scene, placement.first_id};
+    traverse(blas, visitor);
   }
 };
 

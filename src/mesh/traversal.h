@@ -1,14 +1,15 @@
-// Walks a tree, nearest child first, for a visitor that has:
+// BVH traversal, nearest child first. When its stack is full it follows parent links (Hapala et
+// al., 2011, "Efficient Stack-less BVH Traversal for Ray Tracing"). A visitor has:
 //   float limit() const                     how far it still looks; finite, and negative once done
-//   Quad distances(const Tree&, int node)   for each child a lower bound, not below zero
-//   void visit(const Tree&, int leaf)
+//   Quad distances(const Bvh&, int node)   for each child a lower bound, not below zero
+//   void visit(const Bvh&, int leaf)
 #pragma once
 
-#include "mesh/tree.h"
+#include "mesh/bvh.h"
 
 namespace raygrid::mesh {
 
-struct alignas(8) Waiting {
+struct alignas(8) StackEntry {
   int child;
   float distance;
 };
@@ -17,10 +18,10 @@ constexpr int kStackSize = 64;
 
 // Visits what lies below `top` in a fixed order, and needs no stack.
 template <class Visitor>
-RAYGRID_HD void walk_by_parents(const Tree& tree, int top, Visitor& visitor) {
+RAYGRID_HD void traverse_stackless(const Bvh& bvh, int top, Visitor& visitor) {
   for (int index = top, slot = 0;;) {
-    const Node& node = tree.node(index);
-    const uint32_t rest = lanes_up_to(visitor.distances(tree, index), visitor.limit()) >> slot;
+    const Node& node = bvh.node(index);
+    const uint32_t rest = lanes_up_to(visitor.distances(bvh, index), visitor.limit()) >> slot;
     if (rest == 0) {
       if (index == top) return;
       index = node.parent / 4;
@@ -33,14 +34,14 @@ RAYGRID_HD void walk_by_parents(const Tree& tree, int top, Visitor& visitor) {
       index = child;
       slot = 0;
     } else if (child != kNoChild) {
-      visitor.visit(tree, ~child);
+      visitor.visit(bvh, ~child);
     }
   }
 }
 
-// A walk that advances in steps, so that the lanes of a warp can take up new ones at any time. Its
-// stack lies outside it: on CUDA, all of a struct with such an array would lie in memory.
-class Walk {
+// A traversal that advances in steps, so that the lanes of a warp can take up new ones at any time.
+// Its stack lies outside it: on CUDA, all of a struct with such an array would lie in memory.
+class Traversal {
  public:
   [[nodiscard]] RAYGRID_HD bool done() const { return child_ == kNoChild; }
   [[nodiscard]] RAYGRID_HD bool at_node() const { return child_ >= 0; }
@@ -53,45 +54,45 @@ class Walk {
 
   // What the next step reads first.
   template <class Leaf>
-  [[nodiscard]] RAYGRID_HD const void* ahead(const Tree& tree) const {
-    return child_ >= 0 ? static_cast<const void*>(&tree.node(child_)) : &tree.leaf<Leaf>(~child_);
+  [[nodiscard]] RAYGRID_HD const void* ahead(const Bvh& bvh) const {
+    return child_ >= 0 ? static_cast<const void*>(&bvh.node(child_)) : &bvh.leaf<Leaf>(~child_);
   }
 
   template <class Visitor>
-  RAYGRID_HD void take_node(const Tree& tree, Waiting* stack, Visitor& visitor) {
+  RAYGRID_HD void take_node(const Bvh& bvh, StackEntry* stack, Visitor& visitor) {
     if (size_ > kStackSize - 3) {
-      walk_by_parents(tree, child_, visitor);
+      traverse_stackless(bvh, child_, visitor);
       child_ = kNoChild;
     } else {
-      descend(tree.node(child_), visitor.distances(tree, child_), visitor.limit(), stack);
+      descend(bvh.node(child_), visitor.distances(bvh, child_), visitor.limit(), stack);
     }
     if (done()) resume(stack, visitor.limit());
   }
 
   template <class Visitor>
-  RAYGRID_HD void take_leaf(const Tree& tree, const Waiting* stack, Visitor& visitor) {
-    visitor.visit(tree, ~child_);
+  RAYGRID_HD void take_leaf(const Bvh& bvh, const StackEntry* stack, Visitor& visitor) {
+    visitor.visit(bvh, ~child_);
     resume(stack, visitor.limit());
   }
 
  private:
-  RAYGRID_HD void resume(const Waiting* stack, float limit) {
+  RAYGRID_HD void resume(const StackEntry* stack, float limit) {
     child_ = kNoChild;
     while (done() && size_ > 0) {
-      const Waiting next = stack[--size_];
+      const StackEntry next = stack[--size_];
       if (next.distance <= limit) child_ = next.child;
     }
   }
 
 #ifdef __CUDA_ARCH__
-  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, Waiting* stack) {
+  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, StackEntry* stack) {
     const Packet<int, 4> children = node.children;
-    Waiting met[4];
+    StackEntry met[4];
     RAYGRID_UNROLL
     for (int slot = 0; slot < 4; ++slot) met[slot] = {children[slot], distances[slot]};
     const auto order = [&](int near, int far) {
-      const Waiting a = met[near];
-      const Waiting b = met[far];
+      const StackEntry a = met[near];
+      const StackEntry b = met[far];
       const bool swapped = b.distance < a.distance;
       met[near] = swapped ? b : a;
       met[far] = swapped ? a : b;
@@ -108,7 +109,7 @@ class Walk {
     child_ = met[0].distance <= limit ? met[0].child : kNoChild;
   }
 #else
-  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, Waiting* stack) {
+  RAYGRID_HD void descend(const Node& node, Quad distances, float limit, StackEntry* stack) {
     // A CPU gains from not sorting one child, where a warp would wait for the lanes with more.
     const uint32_t met = lanes_up_to(distances, limit);
     if ((met & (met - 1)) == 0) {
@@ -145,41 +146,49 @@ class Walk {
 };
 
 template <class Visitor>
-RAYGRID_HD void walk(const Tree& tree, Visitor& visitor) {
-  Waiting stack[kStackSize];
-  Walk walk;
-  for (walk.start(); !walk.done();) {
-    if (walk.at_node()) walk.take_node(tree, stack, visitor);
-    if (walk.at_leaf()) walk.take_leaf(tree, stack, visitor);
+RAYGRID_HD void traverse(const Bvh& bvh, Visitor& visitor) {
+  StackEntry stack[kStackSize];
+  Traversal traversal;
+  for (traversal.start(); !traversal.done();) {
+    if (traversal.at_node()) traversal.take_node(bvh, stack, visitor);
+    if (traversal.at_leaf()) traversal.take_leaf(bvh, stack, visitor);
   }
 }
 
-// Visits a top tree, for a search that also has enter(placement, instance, the instance's tree).
+// Visits a TLAS, for a search that also has enter(placement, instance, the instance's BLAS).
 template <class Search>
-struct AmongInstances {
+struct TlasVisitor {
   Search& search;
-  const void* parts;
+  const void* blases;
 
   [[nodiscard]] RAYGRID_HD float limit() const { return search.limit(); }
-  [[nodiscard]] RAYGRID_HD Quad distances(const Tree& top, int node) const {
-    return search.distances(top, node);
+  [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& tlas, int node) const {
+    return search.distances(tlas, node);
   }
 
-  RAYGRID_HD void visit(const Tree& top, int leaf) const {
-    const int instance = top.leaf<EdgeLeaf>(leaf).id();
-    const Placement& placement = top.placement(instance);
-    search.enter(placement, instance, part_at(parts, placement.tree));
+  RAYGRID_HD void visit(const Bvh& tlas, int leaf) const {
+    const int instance = tlas.leaf<EdgeLeaf>(leaf).id();
+    const Placement& placement = tlas.placement(instance);
+    search.enter(placement, instance, blas_at(blases, placement.blas));
   }
 };
 
 template <bool Instanced, class Search>
-RAYGRID_HD void walk_forest(const Forest& forest, Search& search) {
+RAYGRID_HD void traverse_scene(const SceneBvh& scene_bvh, Search& search) {
   if constexpr (Instanced) {
-    AmongInstances<Search> visitor{search, forest.parts};
-    walk(Tree(forest.tree), visitor);
+    TlasVisitor<Search> visitor{search, scene_bvh.blases};
+    traverse(Bvh(scene_bvh.tree), visitor);
   } else {
-    walk(Tree(forest.tree), search);
+    traverse(Bvh(scene_bvh.tree), search);
   }
+}
+
+// For code that is not worth compiling twice.
+template <class Search>
+RAYGRID_HD void traverse_any_scene(const SceneBvh& scene_bvh, Search& search) {
+  if (search.limit() < 0) return;
+  if (scene_bvh.blases != nullptr) return traverse_scene<true>(scene_bvh, search);
+  traverse_scene<false>(scene_bvh, search);
 }
 
 }  // namespace raygrid::mesh

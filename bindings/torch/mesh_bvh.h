@@ -1,4 +1,4 @@
-// Trees as arguments. They are opaque bytes, and only raygrid's Python layer makes them.
+// BVHs as arguments. They are opaque bytes, and only raygrid's Python layer makes them.
 #pragma once
 
 #include "raygrid/mesh.h"
@@ -6,19 +6,19 @@
 
 namespace raygrid::binding {
 
-inline void* tree_memory(const View& view, int64_t least_bytes) {
+inline void* bvh_memory(const View& view, int64_t least_bytes) {
   if (!view.present()) return nullptr;
   expect(view.size(0) >= least_bytes && reinterpret_cast<uintptr_t>(view.data<void>()) % 64 == 0,
-         "a tree's memory is too small, or not aligned to 64 bytes");
+         "a BVH's memory is too small, or not aligned to 64 bytes");
   return view.data<void>();
 }
 
-inline const void* read_tree(Call& call, std::string_view name) {
-  return tree_memory(call.input(name, {ScalarType::Byte}, {kAny}), tree_bytes(0, 2));
+inline const void* read_bvh(Call& call, std::string_view name) {
+  return bvh_memory(call.input(name, {ScalarType::Byte}, {kAny}), tree_bytes(0, 2));
 }
 
-inline Forest read_forest(Call& call) {
-  return {read_tree(call, "tree"), read_tree(call, "parts")};
+inline SceneBvh read_scene_bvh(Call& call) {
+  return {read_bvh(call, "bvh"), read_bvh(call, "blases")};
 }
 
 inline Elements read_elements(Call& call) {

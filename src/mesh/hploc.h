@@ -1,15 +1,17 @@
-// The binary tree from which the nodes of four are made.
+// Builds the binary tree that is collapsed into the BVH's four-wide nodes.
 //
-// Leaves lie in Morton order, and a thread climbs from each until it is the first of two to reach
-// a split (Apetrei, 2014). The fast build joins the two sides there. The best build keeps up to 16
-// clusters a side, and joins the pairs that are each other's nearest (H-PLOC; Benthin et al.,
-// 2024). Each join also records how best to share a node's four slots out below it (Ylitie et al.,
-// 2017).
+// Leaves lie in Morton order, and a thread climbs from each until it is the first of two to reach a
+// split. The fast build is an LBVH, which joins the two sides there (Apetrei, 2014, "Fast and
+// Simple Agglomerative LBVH Construction"). The best build keeps up to 16 clusters a side, and
+// joins those that are each other's nearest neighbours (Benthin et al., 2024, "H-PLOC: Hierarchical
+// Parallel Locally-Ordered Clustering for Bounding Volume Hierarchy Construction"). Each join also
+// records the collapse with the least surface area heuristic (SAH) cost (Ylitie, Karras and Laine,
+// 2017, "Efficient Incoherent Ray Traversal on GPUs Through Compressed Wide BVHs").
 #pragma once
 
 #include "common/atomics.h"
 #include "common/for_each.h"
-#include "mesh/tree.h"
+#include "mesh/bvh.h"
 
 namespace raygrid::mesh {
 
@@ -18,8 +20,8 @@ struct alignas(16) Cluster {
   int left;
   int right;
   int first_leaf;
-  float
-      cost[3];  // The area of the nodes below, if it fills 1, 2 or 3 slots. Infinite if it cannot.
+  // The SAH cost of the nodes below, if it fills 1, 2 or 3 slots. Infinite if it cannot.
+  float cost[3];
 };
 
 // A cluster that fills one slot is a node or a leaf. One that fills more lends them to its two
@@ -44,8 +46,8 @@ struct BinaryTree {
 
   [[nodiscard]] RAYGRID_HD int cluster_of_leaf(int leaf) const { return leaves - 1 + leaf; }
 
-  // `left` has the earlier first leaf. The other's is then no cluster's first, and names the new
-  // one.
+  // `left` has the earlier first leaf. The new cluster is numbered after `right`'s first leaf,
+  // which starts no later cluster.
   [[nodiscard]] RAYGRID_HD int join(int left, int right) const {
     const Cluster a = load_published(clusters + left);
     const Cluster b = load_published(clusters + right);
@@ -96,7 +98,7 @@ struct LeafRange {
 };
 
 // Joins the clusters of a range, in a group of lanes, until few are left.
-class NearestPairs {
+class PlocMerger {
  public:
   static constexpr int kKept = 16;
 
@@ -186,7 +188,7 @@ class NearestPairs {
 };
 
 // Each group of lanes takes kLeavesEach leaves, whose clusters have been written.
-struct Climb {
+struct Hploc {
   static constexpr int kLeavesEach = 32;
 
   BinaryTree tree;
@@ -198,10 +200,10 @@ struct Climb {
   template <class Lanes>
   RAYGRID_HD void operator()(Lanes lanes, int64_t group) const {
 #ifdef __CUDA_ARCH__
-    __shared__ NearestPairs of_each_group[kGroupBlockThreads / Lanes::kSize];
-    NearestPairs& pairs = of_each_group[threadIdx.x / Lanes::kSize];
+    __shared__ PlocMerger of_each_group[kGroupBlockThreads / Lanes::kSize];
+    PlocMerger& pairs = of_each_group[threadIdx.x / Lanes::kSize];
 #else
-    NearestPairs pairs;
+    PlocMerger pairs;
 #endif
     for (int i = lanes.rank(); i < kLeavesEach; i += Lanes::kSize) {
       const int leaf = static_cast<int>(group) * kLeavesEach + i;
@@ -214,8 +216,7 @@ struct Climb {
           open[range.first] =
               tree.join(load_published(open + range.first), load_published(open + range.split));
         }
-        const bool crowded =
-            best && climbing && (size > NearestPairs::kKept || size == tree.leaves);
+        const bool crowded = best && climbing && (size > PlocMerger::kKept || size == tree.leaves);
         for (uint32_t rest = lanes.ballot(crowded); rest != 0; rest &= rest - 1) {
           const int owner = lowest_bit(rest);
           pairs.reduce(lanes, tree, open,

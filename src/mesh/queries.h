@@ -1,37 +1,20 @@
-// What each query does for a row, on every backend. A task has:
-//   Search start(row)           reads the row; the search's limit is negative if there is no work
-//   bool finish(row, Search&)   writes results, or aims the search anew and returns true
+// The task of each query, which all backends run.
 #pragma once
 
-#include "mesh/near_searches.h"
-#include "mesh/ray_searches.h"
+#include "mesh/inside.h"
+#include "mesh/nearest_queries.h"
+#include "mesh/ray_queries.h"
 
 namespace raygrid::mesh {
-
-struct Task {
-  Forest forest;
-  SearchCall call;
-
-  [[nodiscard]] RAYGRID_HD const Frame& frame() const {
-    return static_cast<const TreeHeader*>(forest.tree)->frame;
-  }
-
-  // NaN for an inactive row, which then finds nothing.
-  [[nodiscard]] RAYGRID_HD Vector3<double> first_point(int64_t row) const {
-    const bool active = call.active == nullptr || call.active[row];
-    // With no branch here, a GPU reads this and the direction at once.
-    return frame().of_point(vector_at(call.first, row)) * (active ? 1.0 : NAN);
-  }
-
-  [[nodiscard]] RAYGRID_HD Vector3<double> direction(int64_t row) const {
-    return vector_at(call.second, row) * frame().scale;
-  }
-};
 
 template <bool IsSegment>
 struct RowSearch : HitSearch<IsSegment> {
   float head_start;  // The t at which its origin lies on the row's ray.
   int leg;
+
+  [[nodiscard]] RAYGRID_HD float reported_t() const {
+    return this->face >= 0 ? head_start + this->t() : INFINITY;
+  }
 };
 
 template <bool IsSegment>
@@ -88,8 +71,7 @@ struct HitTask : RayTask<IsSegment> {
   RAYGRID_HD bool finish(int64_t row, RowSearch<IsSegment>& search) const {
     const SearchCall& call = this->call;
     call.ids[row] = search.face;
-    if (call.t != nullptr)
-      call.t[row] = search.face >= 0 ? search.head_start + search.t() : INFINITY;
+    if (call.t != nullptr) call.t[row] = search.reported_t();
     return false;
   }
 };
@@ -121,65 +103,48 @@ struct ReflectionTask : RayTask<false> {
   }
 
  private:
-  // Going back along the ray does not clear a wall that the ray grazes.
+  // Going back along the ray does not clear a wall that the ray grazes, so the point is also moved
+  // in from the mirror's sides.
   RAYGRID_HD static Vec3 clear_of_sides(const Triangle<float>& mirror, Vec3 point) {
     const Vec3 up = mirror.normal();
     const Vec3 corners[] = {mirror.a, mirror.b, mirror.c};
+    bool pushed = false;
     RAYGRID_UNROLL
     for (int i = 0; i < 3; ++i) {
       const Vec3 inward = unit(cross(up, corners[(i + 1) % 3] - corners[i]));
       const float lack = Ray::plane_rounding(mirror, inward) - dot(point - corners[i], inward);
       if (lack > 0) point = point + inward * lack;
+      pushed = pushed || lack > 0;
     }
-    return point;
+    return pushed ? clear_of_tip(mirror, point) : point;
+  }
+
+  // In a sharp corner, a push from one side crosses the other. Moving toward the incentre clears
+  // all three at once.
+  RAYGRID_HD static Vec3 clear_of_tip(const Triangle<float>& mirror, Vec3 point) {
+    const Vec3 up = mirror.normal();
+    const Vec3 corners[] = {mirror.a, mirror.b, mirror.c};
+    const Vec3 sides{length(mirror.c - mirror.b), length(mirror.c - mirror.a),
+                     length(mirror.b - mirror.a)};
+    const Vec3 way =
+        mirror.a - point + mirror.offset_at(sides * (1 / (sides.x + sides.y + sides.z)));
+    float share = 0;
+    RAYGRID_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      const Vec3 inward = unit(cross(up, corners[(i + 1) % 3] - corners[i]));
+      const float lack = Ray::plane_rounding(mirror, inward) - dot(point - corners[i], inward);
+      if (lack > 0) share = greater(share, lack / greater(dot(way, inward), lack));
+    }
+    return point + way * share;
   }
 
   [[nodiscard]] RAYGRID_HD Triangle<float> triangle_hit(const Search& search) const {
-    const Tree top(forest.tree);
-    if (forest.parts == nullptr) return top.leaf<TriangleLeaf>(search.leaf).shape();
+    const Bvh top(scene_bvh.tree);
+    if (scene_bvh.blases == nullptr) return top.leaf<TriangleLeaf>(search.leaf).shape();
     const Placement& placement = top.placement(search.instance);
-    return mapped(placement.to_scene,
-                  part_at(forest.parts, placement.tree).leaf<TriangleLeaf>(search.leaf).shape());
-  }
-};
-
-// A point is inside if two of three rays cross an odd number of faces, which holds whatever their
-// winding and forgives holes. It is also inside if six rays agree on a winding number other than
-// zero, as where closed shapes overlap.
-struct InsideTask : Task {
-  struct Search : CrossingCount {
-    int rays;
-    int odd_rays;
-    int agreed_winding;
-  };
-
-  [[nodiscard]] RAYGRID_HD Search start(int64_t row) const {
-    return {{Ray(vector_cast<float>(first_point(row)), heading(0)), 0, 0}, 0, 0, 0};
-  }
-
-  RAYGRID_HD bool finish(int64_t row, Search& search) const {
-    if (search.rays < 3) search.odd_rays += search.crossings % 2;
-    search.agreed_winding =
-        search.rays == 0 || search.winding == search.agreed_winding ? search.winding : 0;
-    ++search.rays;
-    const bool inside = search.odd_rays >= 2 || (search.rays == 6 && search.agreed_winding != 0);
-    const bool may_be_odd = search.odd_rays + 3 - search.rays >= 2;
-    if (inside || (!may_be_odd && search.agreed_winding == 0)) {
-      call.ids[row] = inside ? 1 : 0;
-      return false;
-    }
-    search.ray = Ray(search.ray.origin(), heading(search.rays));
-    search.crossings = search.winding = 0;
-    return true;
-  }
-
- private:
-  // The first three rise along every axis, so that a building needs no floor.
-  RAYGRID_HD static Vec3 heading(int ray) {
-    const Vec3 forward =
-        ray % 3 == 0 ? Vec3{1, 0.1373F, 0.2191F}
-                     : (ray % 3 == 1 ? Vec3{0.2347F, 1, 0.1129F} : Vec3{0.1031F, 0.1987F, 1});
-    return forward * (ray < 3 ? 1.0F : -1.0F);
+    return mapped(
+        placement.to_scene,
+        blas_at(scene_bvh.blases, placement.blas).leaf<TriangleLeaf>(search.leaf).shape());
   }
 };
 
@@ -226,7 +191,7 @@ template <bool Instanced, class AnyTask>
 RAYGRID_HD void run_row(const AnyTask& task, int64_t row) {
   auto search = task.start(row);
   do {
-    if (search.limit() >= 0) walk_forest<Instanced>(task.forest, search);
+    if (search.limit() >= 0) traverse_scene<Instanced>(task.scene_bvh, search);
   } while (task.finish(row, search));
 }
 
