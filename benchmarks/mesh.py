@@ -108,10 +108,13 @@ def run(mesh: trimesh.Trimesh, device: torch.device, backend: str, share: float)
         print(f"refit, from a graph: {graph_ms(refit_twice, device) / 2:.3g} ms")
     scene = raygrid.Scene(vertices, faces, backend=backend, quality="best")
 
-    tracers = {"raygrid": functools.partial(scene.intersect, fields=())}
     static = raygrid.Scene(vertices, faces, backend=backend, static=True)
-    tracers |= {"static": functools.partial(static.intersect, fields=())}
-    tracers |= {"all fields": scene.intersect, "any hit": scene.occluded}
+    tracers: dict[str, Callable[..., object]] = {
+        "raygrid": functools.partial(scene.intersect, fields=()),
+        "static": functools.partial(static.intersect, fields=()),
+        "all fields": scene.intersect,
+        "any hit": scene.occluded,
+    }
     peer = peer_tracer(vertices, faces)
     tracers |= dict([peer] if peer else [])
     for name, rays in workloads.items():
