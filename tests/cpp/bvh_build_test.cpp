@@ -78,30 +78,32 @@ class Audit {
   int nodes_ = 0;
 };
 
+Audit audit(const Built& built) { return Audit(built); }
+
 using BvhBuild = testing::TestWithParam<TreeBuild>;
 INSTANTIATE_TEST_SUITE_P(, BvhBuild, testing::Values(TreeBuild::kFast, TreeBuild::kBest));
 
 TEST_P(BvhBuild, HoldsEachTriangleOnceInTightBoxes) {
   Dice dice(1);
-  for (int count = 0; count < 70; ++count) Audit{Built(dice.soup(count, 0.2F), GetParam())};
-  Audit{Built(dice.soup(20'000, 0.02F), GetParam())};
+  for (int count = 0; count < 70; ++count) audit(Built(dice.soup(count, 0.2F), GetParam()));
+  audit(Built(dice.soup(20'000, 0.02F), GetParam()));
 }
 
 TEST_P(BvhBuild, KeepsFarVerticesExact) {
   Soup soup = Dice(2).soup(300, 0.1F);
   const Vec3 far{5000, -70'000, 3};
   for (auto& [a, b, c] : soup) a = a + far, b = b + far, c = c + far;
-  Audit{Built(soup, GetParam())};
+  audit(Built(soup, GetParam()));
 }
 
 TEST_P(BvhBuild, BalancesIdenticalTriangles) {
-  EXPECT_LE(Audit(Built(Soup(4096, Dice(3).soup(1, 1)[0]), GetParam())).depth, 12);
+  EXPECT_LE(audit(Built(Soup(4096, Dice(3).soup(1, 1)[0]), GetParam())).depth, 12);
 }
 
 TEST_P(BvhBuild, LeavesBadTrianglesOutOfEveryBox) {
   Soup soup = Dice(4).soup(500, 0.1F);
   for (int i = 0; i < 500; i += 7) soup[i].b.y = i % 2 == 0 ? NAN : INFINITY;
-  Audit{Built(soup, GetParam())};
+  audit(Built(soup, GetParam()));
 }
 
 TEST_P(BvhBuild, DoesNotDependOnTheThreads) {
@@ -122,7 +124,7 @@ TEST_P(BvhBuild, RefitsToAnyVertices) {
     for (const float size : {0.01F, 40.0F}) {
       built.triangles = dice.soup(count, size);
       built.build(TreeBuild::kRefit);
-      Audit{built};
+      audit(built);
     }
   }
 }
@@ -132,9 +134,9 @@ TEST(BvhQuality, HplocBeatsLbvhAndBothBeatAnArbitraryOrder) {
   Built arbitrary(Dice(8).soup(5000, 0.05F), TreeBuild::kBest);
   arbitrary.triangles = soup;
   arbitrary.build(TreeBuild::kRefit);
-  const float lbvh = Audit(Built(soup, TreeBuild::kFast)).sah_cost;
-  EXPECT_LT(Audit(Built(soup, TreeBuild::kBest)).sah_cost, lbvh);
-  EXPECT_LT(10 * lbvh, Audit(arbitrary).sah_cost);
+  const float lbvh = audit(Built(soup, TreeBuild::kFast)).sah_cost;
+  EXPECT_LT(audit(Built(soup, TreeBuild::kBest)).sah_cost, lbvh);
+  EXPECT_LT(10 * lbvh, audit(arbitrary).sah_cost);
 }
 
 TEST(BvhUpdate, RefitsExactlyWhenANumberHasChanged) {
@@ -154,7 +156,7 @@ TEST(BvhUpdate, RefitsExactlyWhenANumberHasChanged) {
   for (float* number : {&built.triangles[0].a.x, &built.triangles.back().c.z}) {
     *number = std::nextafter(*number, 9.0F);
     EXPECT_TRUE(refits());
-    Audit{built};
+    audit(built);
     EXPECT_FALSE(refits());
   }
 }

@@ -176,12 +176,15 @@ TEST(Traversal, VisitsEachLeafOnceWhenTheStackIsFull) {
   EXPECT_EQ(std::ranges::count(census.visits, 1), 3 * kNodes);
 }
 
-struct CountedSearch : HitSearch<false> {
+struct CountedSearch {
+  HitSearch<false> hit;
   int leaves;
 
+  [[nodiscard]] float limit() const { return hit.limit(); }
+  [[nodiscard]] Quad distances(const Bvh& bvh, int node) const { return hit.distances(bvh, node); }
   void visit(const Bvh& bvh, int index) {
     ++leaves;
-    HitSearch::visit(bvh, index);
+    hit.visit(bvh, index);
   }
 };
 
@@ -194,9 +197,9 @@ TEST(Traversal, GoesFrontToBackAndStopsAtTheHit) {
   const Built built(layers, TreeBuild::kBest);
   for (const float side : {-1.0F, 1.0F}) {
     CountedSearch search{};
-    search.aim({0, 0, 3 * side}, {0.001F, 0.002F, -side}, 0, INFINITY);
+    search.hit.aim({0, 0, 3 * side}, {0.001F, 0.002F, -side}, 0, INFINITY);
     traverse(built.bvh(), search);
-    EXPECT_EQ(search.face, side < 0 ? 0 : 999);
+    EXPECT_EQ(search.hit.face, side < 0 ? 0 : 999);
     EXPECT_EQ(search.leaves, 1);
   }
 }
