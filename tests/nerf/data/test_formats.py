@@ -271,10 +271,10 @@ def test_colmaps_points_keep_their_colours_and_tracks(tmp_path, kind):
     names = ["a 1%20.png", "b.png", "c.png"]
     write_capture(tmp_path, kind, names)
     found = read_listing(tmp_path)
-    point = found.reconstruction.point3D(2)
+    point = found.points.reconstruction.point3D(2)
     (seen,) = point.track.elements
     assert (point.color.tolist(), seen.point2D_idx) == ([1, 20, 30], 1)
-    assert found.reconstruction.image(seen.image_id).name == names[0]
+    assert found.points.reconstruction.image(seen.image_id).name == names[0]
     assert nerf.load_capture(tmp_path).frames[0].image_id == seen.image_id
 
 
@@ -287,8 +287,8 @@ def test_colmaps_points_outlive_a_photo_that_a_script_removed(tmp_path, binary):
     shutil.move(tmp_path / name, tmp_path / "sparse/0" / name)
     write_photos(tmp_path / "images")
     found = read_listing(tmp_path / "sparse/0")
-    assert (len(found.shots), len(found.points)) == (2, 30)
-    assert found.reconstruction.point3D(2).color.tolist() == [1, 20, 30]
+    assert (len(found.shots), len(found.points.positions)) == (2, 30)
+    assert found.points.reconstruction.point3D(2).color.tolist() == [1, 20, 30]
 
 
 def test_a_binary_models_names_are_any_bytes(tmp_path):

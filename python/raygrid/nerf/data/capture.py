@@ -24,6 +24,7 @@ from raygrid.nerf.data.formats.listing import (
 from raygrid.nerf.data.frames import make_frames
 from raygrid.nerf.data.matching import Matcher
 from raygrid.nerf.data.photos import Frame
+from raygrid.nerf.data.points import PlyFile, PointCloud
 from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning
 
 _WARNINGS = {
@@ -54,10 +55,20 @@ class Capture:
     source: Path | None = None
     """The file that holds the poses."""
     skipped: Sequence[Skipped] = ()
-    points: NDArray[np.float64] | None = field(default=None, compare=False, repr=False)
-    """[N, 3]: a sample of the scene's points, if the format has them."""
+    point_source: PointCloud | PlyFile | None = field(default=None, compare=False, repr=False)
     left_out: list[Frame] = field(default_factory=list)
     """Views that contradict the rest. They are in no other list, and `skipped` has the reasons."""
+
+    @property
+    def cloud(self) -> PointCloud | None:
+        """The scene's sparse points, with their colours or tracks, if the capture has any."""
+        source = self.point_source
+        return source.cloud if isinstance(source, PlyFile) else source
+
+    @property
+    def points(self) -> NDArray[np.float64] | None:
+        """[N, 3]: the points of a PLY file, or a sample of a COLMAP model's."""
+        return self.cloud.positions if self.cloud else None
 
     @property
     def held_out(self) -> bool:

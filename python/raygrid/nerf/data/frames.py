@@ -34,8 +34,13 @@ def make_frames(listing: Listing) -> tuple[dict[str, list[Frame]], list[Skipped]
     return {k: sorted(v.values(), key=lambda f: str(f.path)) for k, v in splits.items()}, skipped
 
 
-def _same_shape(size: Size, stated: Size) -> bool:
-    """Up to the rounding of each side."""
+def same_shape(size: Size, stated: Size) -> bool:
+    """Whether two sizes have the same proportions, up to the rounding of each side.
+
+    Args:
+        size: a width and a height.
+        stated: another.
+    """
     x, y = size[0] / stated[0], size[1] / stated[1]
     return abs(x - y) <= max(x, 1) * (1 / stated[0] + 1 / stated[1])
 
@@ -44,8 +49,8 @@ def _turn_by_shape(header: Header, stated: Size | None) -> bool | None:
     """Whether a picture must be turned to have the stated shape, if just one way gives it."""
     if stated is None:
         return None
-    turned = _same_shape(header.size(header.orientation), stated)
-    return None if turned == _same_shape(header.stored_size, stated) else turned
+    turned = same_shape(header.size(header.orientation), stated)
+    return None if turned == same_shape(header.stored_size, stated) else turned
 
 
 def _are_upright(listing: Listing, headers: dict[Path, Header]) -> bool:
@@ -61,7 +66,7 @@ def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
     verdict = _turn_by_shape(header, shot.stated_size)
     orientation = header.orientation if (upright if verdict is None else verdict) else 1
     size = header.size(orientation)
-    if shot.stated_size and not _same_shape(size, shot.stated_size):
+    if shot.stated_size and not same_shape(size, shot.stated_size):
         stated = "x".join(f"{side:g}" for side in shot.stated_size)
         raise ValueError(f"the photo is {size[0]}x{size[1]}, which is not the shape of {stated}")
     camera = shot.camera(*size)
@@ -71,7 +76,7 @@ def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
     turns = _QUARTER_TURNS.get(header.orientation, 0) if orientation == 1 else 0
     radius = shot.crop_radius and shot.crop_radius / (shot.stated_size or size)[0]
     matte = shot.cutout and shot.cutout.matte
-    if matte and not _same_shape(read_header(matte).stored_size, header.stored_size):
+    if matte and not same_shape(read_header(matte).stored_size, header.stored_size):
         raise ValueError(f"its alpha, {matte.name}, is not the shape of the photo")
     return Frame(
         shot.photo,
@@ -84,6 +89,7 @@ def _make_frame(shot: Shot, header: Header, upright: bool) -> Frame:
         cutout=shot.cutout,
         crop_radius=radius,
         image_id=shot.image_id,
+        depth=shot.depth,
     )
 
 
@@ -98,7 +104,7 @@ def fit_mask(mask: Mask, photo: Header, orientation: int) -> Mask:
     header, size = read_header(mask.path), photo.size(orientation)
     own = header.orientation if orientation == photo.orientation else 1
     for turn in (own, orientation):
-        if _same_shape(header.size(turn), size):
+        if same_shape(header.size(turn), size):
             return replace(mask, orientation=turn)
     sizes = "{}x{}, which is not the shape of the photo's {}x{}".format(*header.stored_size, *size)
     raise CaptureError(f"{mask.path}: this mask is {sizes}")

@@ -42,6 +42,15 @@ class Cutout:
 
 
 @dataclass(frozen=True)
+class DepthFile:
+    """A picture or a NumPy array of a photo's depths along its camera's axis."""
+
+    path: Path
+    unit: float | None = None
+    """What a stored 1 is in the poses' units, if the capture says."""
+
+
+@dataclass(frozen=True)
 class Frame:
     """A photo and its camera. The photo is read at the camera's size."""
 
@@ -60,6 +69,7 @@ class Frame:
     """Only a circle about the picture's middle counts. This is its radius over the width."""
     image_id: int | None = None
     """The photo's number in the capture's COLMAP model, by which the points' tracks name it."""
+    depth: DepthFile | None = None
 
     @property
     def is_masked(self) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -165,6 +167,29 @@ def decode(path: Path, mode: str, orientation: int = 1, *, srgb: bool = True) ->
             raise ValueError("32-bit pixels have no stated range; save it with 8 or 16 bits")
         image = to_srgb(image, space)
         return turned(image if image.mode == mode else image.convert(mode), orientation)
+
+
+def decode_small(path: Path, side: int, orientation: int) -> Image.Image:
+    """A picture's stored RGB values. A JPEG is reduced as it is decoded, which is much quicker.
+
+    Args:
+        path: its file.
+        side: the least that its longer side may be reduced to.
+        orientation: the EXIF orientation by which to turn the stored pixels.
+    """
+    with open_photo(path) as opened:
+        opened.draft(None, (side // 2, side // 2))
+        return turned(to_srgb(_load_stored(opened), None).convert("RGB"), orientation)
+
+
+def decode_values(path: Path) -> NDArray[Any]:
+    """A picture's stored numbers, in their own type.
+
+    Args:
+        path: its file.
+    """
+    with open_photo(path) as opened:
+        return np.asarray(_load_stored(opened))
 
 
 def decode_labels(path: Path) -> Image.Image | None:

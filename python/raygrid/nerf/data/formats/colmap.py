@@ -16,11 +16,11 @@ from raygrid.nerf.cameras.tracking import is_lost
 from raygrid.nerf.data.formats.colmap_lenses import convert_lens
 from raygrid.nerf.data.formats.colmap_model import (
     ModelFiles,
+    cloud_of,
     find_model_files,
     image_name,
     import_pycolmap,
     read_model,
-    sample_points,
     silenced,
 )
 from raygrid.nerf.data.formats.listing import (
@@ -36,6 +36,7 @@ from raygrid.nerf.data.formats.listing import (
 )
 from raygrid.nerf.data.formats.lookup import Finder, fold, is_photo_subfolder
 from raygrid.nerf.data.formats.sidecars import find_mask, mask_folders, skip_unlisted
+from raygrid.nerf.data.points import PointCloud
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.text import read_text
 from raygrid.rendering.camera import Camera
@@ -70,24 +71,26 @@ def read(path: Path, finder: Finder) -> Listing | None:
     folder = _find_photo_folder(files.images.parent, names, finder)
     kind = "COLMAP binary" if files.is_binary else "COLMAP text"
     is_ours = any(parent.name == STORE_NAME for parent in list(files.images.parents)[1:3])
-    listing = Listing(kind, files.images, [], [], is_ours, sample_points(model), model)
-    listed = add_shots(listing, folder, finder)
+    cloud = cloud_of(model, files)
+    listing = Listing(kind, files.images, [], [], is_ours, cloud)
+    listed = add_shots(listing, cloud, folder, finder)
     skip_unlisted(listing, folder, listed, UNLISTED)
     _follow_split_lists(listing, folder, finder)
     return listing
 
 
-def add_shots(listing: Listing, folder: Path, finder: Finder) -> set[Path]:
-    """Lists the photos of a listing's reconstruction, and returns all of them that exist.
+def add_shots(listing: Listing, cloud: PointCloud, folder: Path, finder: Finder) -> set[Path]:
+    """Lists the photos of a COLMAP model, and returns all of them that exist.
 
     Args:
         listing: gets the shots.
+        cloud: the model's points, which hold its reconstruction.
         folder: the folder to which their names are relative.
         finder: finds names in any spelling.
     """
     masks, listed = mask_folders(folder, finder), set()
     lenses: dict[int, Camera] = {}
-    for number, image in sorted(listing.reconstruction.images.items()):
+    for number, image in sorted(cloud.reconstruction.images.items()):
         name, pose = image_name(image), image.cam_from_world()
         photo = finder.find_photo(folder, name)
         if photo is None:
@@ -107,7 +110,7 @@ def add_shots(listing: Listing, folder: Path, finder: Finder) -> set[Path]:
             raise CaptureError(f"{place}: {error}") from None
         lens = lenses[image.camera_id]
         with np.errstate(all="ignore"):  # Building the camera reports a pose that is too large.
-            depths = _depth_range(listing.points, to_camera, lens)
+            depths = _depth_range(cloud.positions, to_camera, lens)
         camera, mask = partial(_camera, to_camera, lens), find_mask(photo, finder, masks, name)
         size = lens.width, lens.height
         shot = Shot(photo, place, camera, size, "train", mask, depths, image_id=number)
@@ -179,10 +182,8 @@ def _camera(to_camera: NDArray[np.float64], lens: Camera, width: int, height: in
 
 
 def _depth_range(
-    points: NDArray[np.float64] | None, to_camera: NDArray[np.float64], lens: Camera
+    points: NDArray[np.float64], to_camera: NDArray[np.float64], lens: Camera
 ) -> tuple[float, float] | None:
-    if points is None:
-        return None
     x, y, z = to_camera[:, :3] @ points.T + to_camera[:, 3:]
     in_view = (abs(x) * lens.fx < z * lens.width / 2) & (abs(y) * lens.fy < z * lens.height / 2)
     if in_view.sum() < _MIN_POINTS_IN_VIEW:

@@ -19,6 +19,7 @@ from raygrid._core.extras import import_extra
 from raygrid.nerf.data.formats import colmap_guards
 from raygrid.nerf.data.formats.listing import MAX_COORDINATE
 from raygrid.nerf.data.formats.lookup import Finder
+from raygrid.nerf.data.points import PointCloud
 from raygrid.nerf.runtime.errors import CaptureError
 
 _KEPT_POINTS = 5000
@@ -137,13 +138,15 @@ def image_name(image: Any) -> str:
         return os.fsdecode(error.object)
 
 
-def sample_points(model: Any) -> NDArray[np.float64]:
-    """[N, 3]: an even sample of a model's points.
+def cloud_of(model: Any, files: ModelFiles) -> PointCloud:
+    """A model's points: an even sample of them, and the model itself for the rest.
 
     Args:
         model: a `pycolmap.Reconstruction`.
+        files: its files.
     """
     numbers = sorted(model.point3D_ids())
     kept = [model.point3D(number).xyz for number in numbers[:: len(numbers) // _KEPT_POINTS + 1]]
     sample: NDArray[np.float64] = np.array(kept, np.float64).reshape(-1, 3)
-    return sample[(np.abs(sample) < MAX_COORDINATE).all(1)]
+    finite = sample[(np.abs(sample) < MAX_COORDINATE).all(1)]
+    return PointCloud(files.points or files.images, finite, reconstruction=model)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from raygrid.nerf.data.photos import Cutout, Mask
+from raygrid.nerf.data.photos import Cutout, DepthFile, Mask
+from raygrid.nerf.data.points import PlyFile, PointCloud
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.rendering.camera import Camera
 
@@ -51,7 +49,8 @@ class Shot:
     crop_radius: float | None = None
     """The radius of a fisheye's image circle, in pixels of the stated size."""
     image_id: int | None = None
-    """Its number in the listing's `reconstruction`."""
+    """Its number in the COLMAP model of the listing's `points`."""
+    depth: DepthFile | None = None
 
 
 @dataclass(frozen=True)
@@ -64,10 +63,7 @@ class Listing:
     skipped: list[Skipped] = field(default_factory=list)
     upright: bool = False
     """Whether the poses belong to photos turned by their EXIF tags, or to the stored pixels."""
-    points: NDArray[np.float64] | None = None
-    """[N, 3]: some points of the scene."""
-    reconstruction: Any = None
-    """A COLMAP model's `pycolmap.Reconstruction`, with all its points, colours and tracks."""
+    points: PointCloud | PlyFile | None = None
 
 
 def splits_of(photo: Path, lists: Mapping[str, Container[Path]], default: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads transforms.json files, as Blender scripts, instant-ngp and nerfstudio write them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from statistics import fmean
@@ -27,13 +28,13 @@ from raygrid.nerf.data.formats.listing import (
 )
 from raygrid.nerf.data.formats.lookup import Finder, fold, list_files
 from raygrid.nerf.data.formats.sidecars import find_mask, skip_unlisted
+from raygrid.nerf.data.formats.transforms_depth import DEPTH_KEYS, find_depths, find_ply
 from raygrid.nerf.data.photos import Cutout, Mask
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.text import read_json
 
 _SPLITS = "train", "val", "test"
 _CLEAR_LEVELS = {"white_transparent": 255, "black_transparent": 0}
-_DEPTH_KEYS = "depth_path", "depth_file_path"
 _SHARPNESS_REACH = 3
 
 
@@ -57,7 +58,7 @@ def read(path: Path, finder: Finder) -> Listing | None:
         check_photo_count(file, len(listing.shots) + len(entries))
         listed |= _add_frames(listing, file, document, split, finder)
     skip_unlisted(listing, listing.source.parent, listed, UNNAMED)
-    return listing
+    return replace(listing, points=find_ply(listing.source, documents["train"], finder))
 
 
 def _find_files(path: Path, finder: Finder) -> dict[str, Path]:
@@ -99,10 +100,11 @@ def _add_frames(
     except ValueError as error:
         raise CaptureError(f"{file}: {error}") from None
     lists = _split_lists(listing, file, document, finder)
+    depths = find_depths(file, document, partial(_find_picture, folder, finder=finder))
     for index, entry in enumerate(entries):
         name, values = entry["file_path"], frame_values(entry, document)
         photo = _find_picture(folder, name, finder)
-        others = [entry[k] for k in ("mask_path", *_DEPTH_KEYS) if isinstance(entry.get(k), str)]
+        others = [entry[k] for k in ("mask_path", *DEPTH_KEYS) if isinstance(entry.get(k), str)]
         listed |= {photo, *(_find_picture(folder, other, finder) for other in others)}
         splits = splits_of(photo, lists, split) if photo else []
         if photo is None or not splits:
@@ -121,10 +123,8 @@ def _add_frames(
         except ValueError as error:
             raise CaptureError(f"{place}: {error}") from None
         camera = partial(read_camera, entry, document)
-        listing.shots.extend(
-            Shot(photo, place, camera, size, own, mask, None, cutout, radius or None)
-            for own in splits
-        )
+        shot = Shot(photo, place, camera, size, split, mask, None, cutout, radius or None)
+        listing.shots.extend(replace(shot, split=own, depth=depths[index]) for own in splits)
     return {path for path in listed if path}
 
 

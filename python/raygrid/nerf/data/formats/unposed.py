@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raygrid.nerf.data.formats.colmap import add_shots
-from raygrid.nerf.data.formats.colmap_model import ModelFiles, read_model, sample_points
+from raygrid.nerf.data.formats.colmap_model import ModelFiles, cloud_of, read_model
 from raygrid.nerf.data.formats.listing import Listing
 from raygrid.nerf.data.formats.lookup import Finder, list_files
 from raygrid.nerf.data.formats.sidecars import find_mask, list_photos, mask_folders
@@ -51,7 +51,7 @@ def read(path: Path, finder: Finder) -> Listing | None:
 def _list(kind: str, solution: "Solution") -> Listing:
     names = "cameras", "images", "points3D"
     files = ModelFiles(*(solution.model / f"{name}.bin" for name in names))
-    model = read_model(files)
-    listing = Listing(kind, files.images, [], solution.skipped, True, sample_points(model), model)
-    add_shots(listing, solution.photos, Finder())
+    cloud = cloud_of(read_model(files), files)
+    listing = Listing(kind, files.images, [], solution.skipped, True, cloud)
+    add_shots(listing, cloud, solution.photos, Finder())
     return listing

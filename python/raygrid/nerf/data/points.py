@@ -1,0 +1,66 @@
+"""A capture's sparse points, from a PLY file or a COLMAP model."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raygrid.nerf.runtime.errors import CaptureWarning
+
+MAX_POINTS = 2**21
+"""A larger cloud gives an even sample of at most this many points."""
+_MAX_PLY_BYTES = 2**30
+_MAX_COORDINATE = 1e18
+
+
+@dataclass(frozen=True, eq=False)
+class PointCloud:
+    """Points on the scene's surfaces, as the capture states them."""
+
+    source: Path
+    positions: NDArray[np.float64]
+    """[N, 3]. Of a COLMAP model, this is only a small sample."""
+    colours: NDArray[np.float32] | None = None
+    """[N, 3] in sRGB, on any scale."""
+    reconstruction: Any = None
+    """A COLMAP model's `pycolmap.Reconstruction`, with all its points, colours and tracks."""
+    applied_transform: NDArray[np.float64] | None = None
+    """[3, 4]: how nerfstudio moved the poses. It moves its own PLY too, but other tools do not."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlyFile:
+    """A file of points. It is read on first use, since most commands do not need it."""
+
+    path: Path
+    applied_transform: NDArray[np.float64] | None = None
+
+    @cached_property
+    def cloud(self) -> PointCloud | None:
+        """Its finite vertices, or None with a warning if it is damaged."""
+        try:
+            return self._read()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, MemoryError) as error:
+            message = f"{self.path}: going on without these points, which cannot be read: {error}"
+            warnings.warn(message, CaptureWarning, stacklevel=2)
+            return None
+
+    def _read(self) -> PointCloud:
+        from trimesh.exchange.ply import load_ply  # noqa: PLC0415  Slow to import.
+
+        if self.path.stat().st_size > _MAX_PLY_BYTES:
+            raise ValueError(f"the file is beyond the limit of {_MAX_PLY_BYTES >> 30} GiB")
+        with self.path.open("rb") as file, np.errstate(all="ignore"):
+            loaded = load_ply(file, fix_texture=False, skip_materials=True)
+        vertices = np.asarray(loaded.get("vertices", np.empty((0, 3))), np.float64)
+        kept = np.flatnonzero((abs(vertices) < _MAX_COORDINATE).all(1))
+        if len(kept) == 0:
+            raise ValueError("there are none")
+        kept = kept[:: -(-len(kept) // MAX_POINTS)]
+        stored = np.asarray(loaded.get("vertex_colors", ()), np.float32)
+        colours = np.nan_to_num(stored[kept, :3]) if stored.shape[1:] >= (3,) else None
+        return PointCloud(self.path, vertices[kept], colours, None, self.applied_transform)
