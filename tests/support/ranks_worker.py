@@ -24,7 +24,7 @@ from raygrid.nerf.training.exposure import Exposures
 
 SETTINGS = nerf.Settings(sample_budget=4096)
 STEPS = 192
-MIXED_SETTINGS = nerf.Settings(sample_budget=8192, log2_table_size=12)
+MIXED_SETTINGS = nerf.Settings(sample_budget=8192, config=nerf.FieldConfig(log2_table_size=12))
 
 
 class Model(nn.Module):

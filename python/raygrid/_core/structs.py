@@ -45,7 +45,8 @@ class Structs:
 
     def __getitem__(self, member: str) -> Tensor:
         """A view of one member of every struct: [count], or [count, length] for an array."""
-        kind, offset, *_ = (_layout(self.name).fields or {})[member]
+        members: Any = _layout(self.name).fields
+        kind, offset = members[member]
         values = self.data[:, offset : offset + kind.itemsize].view(getattr(torch, kind.base.name))
         return values if kind.shape else values[:, 0]
 

@@ -172,7 +172,7 @@ def load_checkpoint(
             _check_state(state, loaded, len(cameras[0]))
     except _DAMAGE as error:
         raise _damaged(path, error) from None
-    return Checkpoint(loaded.to(device).eval(), *cameras, record, state, *views)
+    return Checkpoint(loaded.to(device).eval(), cameras[0], cameras[1], record, state, *views)
 
 
 def _damaged(path: Path, error: Exception) -> Exception:
@@ -201,7 +201,11 @@ def _read_layout(values: dict[str, Any], occupancy: Tensor) -> FieldLayout:
     if type(space.levels) is not int:
         raise ValueError("its count of occupancy levels is not a whole number")
     levels = tuple(GridLevel(**level) for level in values["grid_levels"])
-    parts = {"space": space, "config": FieldConfig(**values["config"]), "grid_levels": levels}
+    parts: dict[str, Any] = {
+        "space": space,
+        "config": FieldConfig(**values["config"]),
+        "grid_levels": levels,
+    }
     layout = FieldLayout(**values | parts)
     words = space.levels * math.ceil(layout.occupancy_resolution / 4) ** 3
     _require("occupancy", occupancy, torch.int64, words)
@@ -247,7 +251,7 @@ def _read_module(
 def _read_record(run: dict[str, Any], config: FieldConfig, folder: Path) -> RunRecord:
     if not isinstance(run["capture"], str):
         raise ValueError("its record of the run names no capture")
-    parts = {
+    parts: dict[str, Any] = {
         "capture": capture_link.locate(run["capture"], run.get("capture_key", ""), folder),
         "settings": replace(_read_settings(run["settings"]), config=config),
         "budget": Budget(**_known(Budget, run["budget"])),
@@ -281,7 +285,7 @@ def _check_state(state: dict[str, Tensor], field: Field, photos: int) -> None:
     counters = "step", "ray_count", "skipped_steps"
     step, ray_count, skipped = (int(_require(k, state[k], torch.int32)) for k in counters)
     squares = [state[k] for k in shapes if k.startswith(("second_moments.", "exposure.curvature"))]
-    holds = 0 <= skipped <= step < 2**31 - 1 and ray_count > 0 and state["loss_scale"] > 0
+    holds = 0 <= skipped <= step < 2**31 - 1 and ray_count > 0 and float(state["loss_scale"]) > 0
     holds = holds and not any((tensor < 0).any() for tensor in squares)
     gains = state.get("exposure.gain", torch.ones(1))
     if not (holds and (gains.log().abs() < _LARGEST_LOG_GAIN).all()):

@@ -16,8 +16,8 @@ def choose_device(name: torch.device | str | None = None) -> torch.device:
     """The named device, checked; or with no name or "auto", the best one present."""
     if name in (None, "auto"):
         obstacle = cuda_obstacle()
-        # A CPU-only build was asked for, and needs no warning.
-        if obstacle and toolkit_version():
+        # A CPU-only build is silent, unless there is a card that it could have used.
+        if obstacle and (toolkit_version() or torch.cuda.is_available()):
             warnings.warn(f"using the CPU: {obstacle}", stacklevel=2)
         name = "cuda" if torch.cuda.is_available() and not obstacle else "cpu"
     try:
