@@ -167,7 +167,8 @@ def test_eval_keeps_the_runs_test_views_when_photos_are_lost(trained, capture):
     assert [view["photo"][-7:] for view in found["views"]] == ["000.png", "008.png", "016.png"]
     assert found["psnr"] == metrics(trained)["psnr"]
     (capture / "images/008.png").unlink()
-    with pytest.warns(nerf.CaptureWarning), pytest.raises(nerf.CaptureError, match="test view 1"):
+    refused = pytest.raises(nerf.CaptureError, match=r"test view images/008\.png")
+    with pytest.warns(nerf.CaptureWarning), refused:
         nerf.evaluate(trained, capture)
 
 

@@ -24,6 +24,7 @@ def test_names_stay_text(small_capture, tmp_path):
     capture = shutil.copytree(small_capture, tmp_path / "capture")
     poses = json.loads((capture / "transforms.json").read_text())
     poses["frames"][1]["file_path"] = f"{NAME}.png"
+    (capture / "images/001.png").unlink()
     (capture / "transforms.json").write_text(json.dumps(poses))
     inspected = succeed("inspect", capture)
     trained = succeed("train", capture, "--out", tmp_path / NAME, *TINY)
@@ -66,11 +67,12 @@ def test_running_out_of_memory_names_the_cause(small_capture, tmp_path, monkeypa
     line = refusal(*fine, "--out", tmp_path / "a.ply")
     assert line.endswith("for 1024 x 1024 x 1024 voxels; try a lower --resolution")
     monkeypatch.undo()
-    monkeypatch.setattr("raygrid.nerf.runs.training.Trainer", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr("raygrid.nerf.runs.training.Trainer", lambda *_, **__: torch.empty(2**58))
     line = refusal("train", small_capture, "--out", tmp_path, "--samples", 2**24, *TINY)
     assert line.endswith("for 16777216 samples a step; try a lower --samples, or another --device")
+    settings = nerf.Settings(config=nerf.FieldConfig(log2_table_size=28))
     with pytest.raises(nerf.RaygridError, match=r"hash table of 2\^28 rows; .*`log2_table_size`"):
-        nerf.train(small_capture, tmp_path, settings=nerf.Settings(log2_table_size=28))
+        nerf.train(small_capture, tmp_path, settings=settings)
 
 
 @pytest.mark.slow

@@ -57,8 +57,12 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "raygrid":
-            form = tuple(a is None or a is False or (type(a) is int and a < 0) for a in args)
-            copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+            names = (argument.name for argument in operator._schema.arguments)
+            named = dict(zip(names, args, strict=False)) | (kwargs or {})
+            form = tuple(
+                a is None or a is False or (type(a) is int and a < 0) for a in named.values()
+            )
+            copies = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), named)
             self.calls.setdefault(operator._opname, {}).setdefault(form, copies)
         return operator(*args, **(kwargs or {}))
 
@@ -66,7 +70,8 @@ class Recorder(TorchDispatchMode):
 @pytest.fixture(scope="module")
 def native_calls(device, small_capture):
     photos = nerf.PhotoSet(nerf.load_capture(small_capture, downscale=8).train[:4])
-    trainer = nerf.Trainer(photos, device, nerf.Settings(sample_budget=256, log2_table_size=12))
+    settings = nerf.Settings(sample_budget=256, config=nerf.FieldConfig(log2_table_size=12))
+    trainer = nerf.Trainer(photos, device, settings)
     with Recorder() as recorder:
         cases = {name: make_case(name, device) for name in CASES}
         for case in cases.values():
@@ -80,6 +85,8 @@ def native_calls(device, small_capture):
         trainer.refit_exposures()
         trainer.refresh_occupancy()
         trainer.field.render(photos.cameras[0].resized(5, 3))
+        # The autograd engine draws its rays through operators of its own.
+        nerf.Trainer(photos, device, settings, extra_loss=lambda b: b.depth.mean()).train(steps=1)
     # The scenes live as long as this frame does.
     yield recorder.calls  # noqa: PT022
 
@@ -93,9 +100,8 @@ def test_the_table_has_every_public_operator():
 def test_opcheck(native_calls, operator, deterministic):
     assert operator in native_calls, "no case in the table calls it"
     overload = getattr(torch.ops.raygrid, operator).default
-    names = [argument.name for argument in overload._schema.arguments]
-    for arguments in native_calls[operator].values():
-        named = dict(zip(names, arguments, strict=False))
+    keywords = {argument.name for argument in overload._schema.arguments if argument.kwarg_only}
+    for named in native_calls[operator].values():
         # With tangents an operator is already a second derivative, and refuses a third.
         if operator in DIFFERENTIABLE and named.get("tangents") is None:
             fixed = ("cos", "sin") if operator == "window_attention" else ()
@@ -104,7 +110,9 @@ def test_opcheck(native_calls, operator, deterministic):
                     value.requires_grad_()
         if "deterministic" in named:
             named["deterministic"] = True
-        checks = torch.library.opcheck(overload, tuple(named.values()))
+        args = tuple(value for name, value in named.items() if name not in keywords)
+        kwargs = {name: value for name, value in named.items() if name in keywords}
+        checks = torch.library.opcheck(overload, args, kwargs)
         assert set(checks.values()) == {"SUCCESS"}
 
 

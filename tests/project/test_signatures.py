@@ -18,6 +18,7 @@ def test_the_stored_interface_still_holds():
     [
         (lambda a, b=1, d=3, *, e=4, c=2, **more: 0, []),
         (lambda a=0, b=1, c=2: 0, []),
+        (lambda *args, **kwargs: 0, []),
         (lambda a, b=1: 0, ["c is gone"]),
         (lambda a, d=3, b=1, *, c=2: 0, ["b has moved"]),
         (lambda a, *, b=1, c=2: 0, ["b has moved"]),

@@ -30,11 +30,13 @@ def _is_ours(thing):
 
 
 def _members(name, kind):
-    for base in filter(_is_ours, reversed(kind.__mro__)):
+    """With those that it inherits, from PyTorch too."""
+    for base in reversed(kind.__mro__):
         for key in [*inspect.get_annotations(base), *vars(base)]:
             value = getattr(kind, key, None)
             if not key.startswith("_") or (key in ("__init__", "__call__") and _is_ours(value)):
-                yield f"{name}.{key}", parameters(value) if inspect.isroutine(value) else []
+                has_signature = inspect.isfunction(value) or inspect.ismethod(value)
+                yield f"{name}.{key}", parameters(value) if has_signature else []
     if hasattr(kind, "_fields"):
         yield name, parameters(kind)
 
@@ -80,6 +82,8 @@ def breaks(old, new):
     by_name = {name(parameter): parameter for parameter in new}
     for place, parameter in enumerate(old):
         now = by_name.get(name(parameter))
+        if now is None and {"*args", "**kwargs"} <= set(new):
+            continue
         if now is None:
             yield f"{name(parameter)} is gone"
         elif not parameter.startswith((":", "**")) and (now[0] == ":" or new.index(now) != place):

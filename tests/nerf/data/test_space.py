@@ -75,7 +75,7 @@ def test_carving_limits_no_thread_but_its_own_and_only_meanwhile(frames, monkeyp
 
 def test_without_alpha_the_scene_is_unbounded_about_the_cameras_target(frames):
     space = fit_space(nerf.PhotoSet([replace(frame, has_alpha=False) for frame in frames]))
-    assert space.levels > 1
+    assert space.contracted
     assert space.centre == pytest.approx((0, 0, 0.15), abs=1e-6)
     assert space.camera_distance * space.scale == pytest.approx(3.6)
 
@@ -92,7 +92,7 @@ def test_parallel_cameras_have_the_scene_ahead(frames, name):
     photos = rig(frames, name)
     space = fit_space(photos)
     x, y, z = UP.new_tensor(space.centre) - sum(c.position for c in photos.cameras) / len(photos)
-    assert space.levels > 1
+    assert space.contracted
     assert y > 0
     assert (x, z) == pytest.approx((0, 0), abs=1e-9)
     assert y == pytest.approx(space.camera_distance * space.scale, rel=0.1)
@@ -122,7 +122,7 @@ def test_space_before_a_forward_facing_scene_starts_and_stays_empty(frames, name
     known[:unknown] = [replace(frame, depth_range=None) for frame in known[:unknown]]
     trainer = nerf.Trainer(nerf.PhotoSet(known), "cpu", nerf.Settings(sample_budget=256))
     trainer.refresh_occupancy()
-    space, density = trainer.field.space, trainer.state["density"]
+    space, density = trainer.field.space, trainer.state["occupancy_density"]
     camera = space.to_scene(known[0].camera)
 
     def is_culled(depth):
@@ -140,7 +140,7 @@ def test_cameras_that_face_outward_are_inside_the_scene(frames, name):
     photos = rig(frames, name)
     space = fit_space(photos)
     low, high = corners(space)
-    assert space.levels > 1
+    assert space.contracted
     assert space.centre == pytest.approx((0, 0, 0), abs=1e-9)
     assert all(((low < c.position) & (c.position < high)).all() for c in photos.cameras)
 

@@ -15,7 +15,7 @@ import torch
 from known_fields import camera_at
 
 from raygrid import nerf
-from raygrid.nerf.runs import evaluation, folder, saving
+from raygrid.nerf.runs import folder, identity, saving
 from raygrid.nerf.runs.checkpoint import FILE_NAME
 from raygrid.nerf.runtime.signals import handling
 
@@ -102,7 +102,7 @@ def test_an_error_in_a_step_saves_the_steps_before_it(train, out, monkeypatch):
 
 def test_a_spoilt_state_or_a_failed_start_does_not_replace_the_old_run(train, out, monkeypatch):
     def step(trainer):
-        trainer.state["first_moments"].fill_(math.nan)
+        trainer.state["first_moments.grid.table"].fill_(math.nan)
         raise RuntimeError("a kernel")
 
     train()
@@ -180,7 +180,8 @@ def test_views_are_found_with_one_look_at_each_pose(tmp_path, monkeypatch):
     capture = nerf.Capture(tmp_path, frames, frames[::2], frames[1::2])
     nudge = torch.full((4, 4), 4e-7)
     wanted = [replace(c, camera_to_world=c.camera_to_world + nudge) for c in cameras[::-1]]
-    looks, numbers = [], evaluation._pose_numbers
-    monkeypatch.setattr(evaluation, "_pose_numbers", lambda c: looks.append(c) or numbers(c))
-    assert evaluation._find_views(capture, wanted) == frames[::-1]
+    looks, numbers = [], identity._pose
+    monkeypatch.setattr(identity, "_pose", lambda c: looks.append(c) or numbers(c))
+    run = SimpleNamespace(test_cameras=wanted, test_photos=())
+    assert identity.scored_views(capture, run) == frames[::-1]
     assert len(looks) == 400

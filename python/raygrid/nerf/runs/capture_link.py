@@ -27,10 +27,13 @@ def remember(capture: Path) -> str:
 
 
 def locate(portable: str, key: str, folder: Path) -> Path:
-    """Where the capture was when the run was saved on this machine, or else relative to it."""
-    if key.isalnum() and os.path.exists(_entry(key)):
-        return _entry(key).readlink()
-    return Path(os.path.normpath(folder.resolve() / portable))
+    """Where the capture was when the run was saved on this machine, unless it is gone from there
+    and lies at its path relative to the run."""
+    relative = Path(os.path.normpath(folder.resolve() / portable))
+    if not (key.isalnum() and os.path.islink(_entry(key))):
+        return relative
+    remembered = _entry(key).readlink()
+    return relative if os.path.exists(relative) and not os.path.exists(remembered) else remembered
 
 
 def _entry(key: str) -> Path:

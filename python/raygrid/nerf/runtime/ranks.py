@@ -29,47 +29,56 @@ class Ranks:
     """This process's place among those of a job. Without groups, it works alone.
 
     Every rank must make the same calls in the same order.
+
+    Args:
+        device: where this process works.
+        rank: its number, from 0.
+        count: how many processes the job has.
+        host_group: a gloo group for decisions and Python objects, which then never wait for a GPU.
+        device_group: the group for tensors on `device`.
     """
 
     device: torch.device
     rank: int = 0
     count: int = 1
     host_group: "dist.ProcessGroup | None" = None
-    """Gloo, for decisions and Python objects, which then never wait for a GPU."""
     device_group: "dist.ProcessGroup | None" = None
 
     @property
     def joined(self) -> bool:
+        """Whether it is in a process group."""
         return self.host_group is not None
 
     @property
     def is_first(self) -> bool:
+        """Whether it is rank 0, which writes the files."""
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> list[T]:
-        """This rank's items. Neighbours go to different ranks, so each sees the whole scene."""
+        """This rank's `items`. Neighbours go to different ranks, so each sees the whole scene."""
         return list(items[self.rank :: self.count])
 
     def unshare(self, own: Sequence[T]) -> list[T]:
-        """All ranks' items, in the order that `share` took them from."""
+        """All ranks' `own` items, in the order that `share` took them from."""
         turns = itertools.zip_longest(*self.gather([[item] for item in own]), fillvalue=[])
         return [item for turn in turns for held in turn for item in held]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Every rank's `value`."""
         values = [value] * self.count
         if self.joined:
             dist.all_gather_object(values, value, self.host_group)
         return values
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value on the first, and nothing on the others."""
+        """Every rank's `value` on the first, and nothing on the others."""
         values = [value] * self.count if self.is_first else []
         if self.joined:
             dist.gather_object(value, values or None, 0, self.host_group)
         return values
 
     def greatest(self, value: float) -> float:
+        """The greatest `value` of any rank."""
         if not self.joined:
             return value
         values = torch.tensor([value], dtype=torch.float64, device="cpu")
@@ -77,7 +86,7 @@ class Ranks:
         return float(values)
 
     def from_rank(self, source: int, compute: Callable[[], T]) -> T:
-        """Computes on one rank. All get the result, or the error."""
+        """Calls `compute` on the rank `source`. All get the result, or the error."""
         if not self.joined:
             return compute()
         box: list[Any] = [None]
@@ -101,16 +110,18 @@ class Ranks:
                 raise failure
 
     def reduce_sum(self, tensor: Tensor) -> None:
-        """Sums in place. With NCCL, this joins the current stream and does not wait."""
+        """Sums `tensor` in place. With NCCL, this joins the current stream and does not wait."""
         if self.joined:
             dist.all_reduce(tensor, group=self.device_group)
 
     def copy_from_first(self, tensor: Tensor) -> None:
+        """Overwrites `tensor` with the first rank's."""
         if self.joined:
             dist.broadcast(tensor, 0, self.device_group)
 
     def require_same(self, job: object) -> None:
-        """Ranks that were given different jobs would corrupt each other's, or wait for ever."""
+        """Raises unless every rank gives an equal `job`. Different jobs would corrupt each other,
+        or wait for ever."""
         first, *others = self.gather(job)
         for rank, other in enumerate(others, 1):
             if other != first:
@@ -123,7 +134,10 @@ class Ranks:
 def join_ranks(device: torch.device | str | None = None, distributed: bool = True) -> Ranks:
     """Joins the other processes, under torchrun or in a process group, and chooses a device.
 
-    Where the device has no number, a rank takes the GPU of its `LOCAL_RANK`.
+    Args:
+        device: by default, the best one present. Where it has no number, a rank takes the GPU of
+            its `LOCAL_RANK`.
+        distributed: if false, this process works alone even under torchrun.
     """
     chosen = choose_device(device)
     if not (distributed and dist.is_available() and (dist.is_initialized() or _is_launched())):
