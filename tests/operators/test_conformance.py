@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import operator_cases
@@ -25,7 +26,8 @@ REGISTERED = sorted(
     if name.startswith("raygrid::")
 )
 # These return no tensor: they answer questions about the build, or give OptiX's handles.
-QUERIES = {"build_info", "mlp_is_supported", "mesh_tree_bytes"}
+QUERIES = {"build_info", "mlp_is_supported", "mesh_tree_bytes", "struct_layout"}
+QUERIES |= {"field_sizes", "field_loss_settings"}
 QUERIES |= {name for name in REGISTERED if name.startswith("optix_")}
 DIFFERENTIABLE = {"composite", "distortion_loss", "mlp", "row_map"}
 DIFFERENTIABLE |= {"grid_gather", "grid_scatter", "grid_position_gradient"}
@@ -85,8 +87,10 @@ def native_calls(device, small_capture):
         trainer.refit_exposures()
         trainer.refresh_occupancy()
         trainer.field.render(photos.cameras[0].resized(5, 3))
-        # The autograd engine draws its rays through operators of its own.
+        # The autograd engine has operators of its own, with the fused kernels and without.
         nerf.Trainer(photos, device, settings, extra_loss=lambda b: b.depth.mean()).train(steps=1)
+        narrow = replace(settings, config=replace(settings.config, width=16))
+        nerf.Trainer(photos, device, narrow).train(steps=1)
     # The scenes live as long as this frame does.
     yield recorder.calls  # noqa: PT022
 
