@@ -14,7 +14,8 @@ from raygrid.nerf.cameras.consensus import few
 from raygrid.nerf.data.bounds import focus_of
 from raygrid.nerf.data.capture import Capture, leave_out
 from raygrid.nerf.data.photos import MASKED_PIXEL, Frame, PhotoSet
-from raygrid.nerf.data.visual_hull import Silhouette, VisualHull, choose_views
+from raygrid.nerf.data.silhouette import Silhouette
+from raygrid.nerf.data.visual_hull import VisualHull, choose_views
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.ranks import Ranks
 

@@ -7,7 +7,8 @@ import numpy as np
 from raygrid._core.threads import one_thread
 from raygrid.nerf.cameras.consensus import Focus, face_one_way, find_focus, poses_of, stand_out
 from raygrid.nerf.data.photos import Frame, PhotoSet
-from raygrid.nerf.data.visual_hull import Silhouette, VisualHull, choose_views
+from raygrid.nerf.data.silhouette import Silhouette
+from raygrid.nerf.data.visual_hull import VisualHull, choose_views
 from raygrid.nerf.model.space import SceneSpace
 
 # An unbounded scene's inner cube reaches this share of the way to the cameras, and each of the

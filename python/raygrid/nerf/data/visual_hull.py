@@ -7,20 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from raygrid.nerf.cameras.consensus import Flags, Floats, Focus, few, usual_limit
-from raygrid.rendering.camera import Camera
-from raygrid.rendering.rays import intersect_box
+from raygrid.nerf.cameras.consensus import Floats, Focus, few, usual_limit
+from raygrid.nerf.data.silhouette import Silhouette
 
 _HULL_VIEWS = 32
-_MASK_CELLS = 128
-# One solid cell in this many may be a stray.
-_STRAYS = 200
-_MOST_RAYS = 1200
 _PROBING_VIEWS = 16
-_PROBES_A_VIEW = 16
 _PROBE_STEPS = 96
 
 
@@ -28,95 +20,6 @@ def choose_views(count: int) -> list[int]:
     """Which of `count` photos carve the hull."""
     chosen = min(count, _HULL_VIEWS)
     return [index * count // chosen for index in range(chosen)]
-
-
-class Silhouette:
-    """Answers, coarsely and on the safe side, whether a ball is in a photo's transparent part.
-
-    Args:
-        camera: the photo's.
-        photo: uint8 [height, width, 3 or 4].
-
-    Attributes:
-        is_full: whether no part of the photo is transparent.
-        solid_border: the share of the photo's border that is solid.
-    """
-
-    def __init__(self, camera: Camera, photo: Tensor) -> None:
-        self.camera = camera
-        self._block = block = max(max(photo.shape[:2]) // _MASK_CELLS, 1)
-        if photo.shape[2] == 4:
-            # Alpha is a pixel's highest byte, and whole words reduce faster than strided bytes.
-            solid = photo.contiguous().numpy().view("<u4")[..., 0]
-        else:
-            solid = np.full(photo.shape[:2], 255 << 24, np.uint32)
-        for _ in range(2):
-            greatest = solid[::block].copy()
-            for shift in range(1, block):
-                rows = solid[shift::block]
-                np.maximum(greatest[: len(rows)], rows, out=greatest[: len(rows)])
-            solid = greatest.T
-        solid >>= 24
-        self.is_full = bool(solid.all())
-        border = np.concatenate([solid[0], solid[-1], solid[:, 0], solid[:, -1]])
-        self.solid_border = float((border > 127).mean())
-        cells = np.flatnonzero(solid > 127)
-        rows, columns = np.divmod(cells[:: len(cells) // _MOST_RAYS + 1], solid.shape[1])
-        self._solid_pixels = (np.stack([columns, rows], 1) + 0.5) * block
-        self._solid_before = np.zeros(np.add(solid.shape, 1), np.int32)
-        (solid > 0).cumsum(0, np.int32).cumsum(1, out=self._solid_before[1:, 1:])
-        self._to_camera = torch.linalg.inv(camera.camera_to_world).numpy()[:3]
-        self._planes = camera.frustum().numpy()
-
-    def field_at(self, point: Floats) -> float:
-        """About how far to the side of `point` the view reaches."""
-        x, y, z = self._to_camera[:, :3] @ point + self._to_camera[:, 3]
-        slope = (
-            np.hypot(self.camera.width / self.camera.fx, self.camera.height / self.camera.fy) / 2
-        )
-        return float(np.hypot(x, y) + abs(z) * slope)
-
-    def is_covered_by(self, box: Floats) -> bool:
-        """Whether `box` [2, 3] could hold what this photo shows, but for a few stray pixels."""
-        rays = self.camera.rays_through(torch.from_numpy(self._solid_pixels))
-        misses = intersect_box(*rays, box.flatten().tolist())[0].isinf()
-        return int(misses.sum()) <= len(misses) // _STRAYS
-
-    def outermost_rays(self) -> Floats:
-        """Directions [N, 3] through the solid cells that lie furthest out, all the way round."""
-        if not len(self._solid_pixels):
-            return np.empty((0, 3))
-        angles = np.linspace(0, 2 * np.pi, _PROBES_A_VIEW, endpoint=False)
-        reaches = np.stack([np.cos(angles), np.sin(angles)], 1) @ self._solid_pixels.T
-        rank = len(self._solid_pixels) // _STRAYS
-        pixels = self._solid_pixels[np.argpartition(reaches, rank)[:, rank]]
-        return self.camera.rays_through(torch.from_numpy(pixels))[1].nan_to_num().numpy()
-
-    def classify(self, points: Floats, radius: float) -> tuple[Flags, Flags]:
-        """Whether each of `points` is in view, and whether all within `radius` of it is clear."""
-        seen = (self._planes[:, :3] @ points.T + self._planes[:, 3:] > 0).all(0)
-        local = self._to_camera[:, :3] @ points[seen].T + self._to_camera[:, 3:]
-        camera, size = self.camera, radius * np.linalg.norm(self._to_camera[:, 0])
-        column, row = camera.project(torch.from_numpy(points[seen])).nan_to_num().numpy().T
-        distance = np.linalg.norm(local, axis=0)
-        if camera.fisheye:
-            # Its planes are loose. Within half a sphere, it stretches a ball by less than 2.
-            inside = (column > 0) & (column < camera.width) & (row > 0) & (row < camera.height)
-            seen[seen], column, row = inside, column[inside], row[inside]
-            spread = 2 * size / np.maximum(distance[inside] - size, 1e-9)
-        else:
-            spread = size * distance / -local[2] / np.maximum(-local[2] - size, 1e-9)
-        reach = max(camera.fx, camera.fy) * spread
-        sums = self._solid_before
-        (top, bottom), (left, right) = (
-            ((at + np.stack([-reach, reach + self._block])) / self._block)
-            .clip(0, n - 1)
-            .astype(int)
-            for at, n in zip((row, column), sums.shape, strict=True)
-        )
-        clear = np.zeros_like(seen)
-        clear[seen] = sums[bottom, right] - sums[top, right] == sums[bottom, left] - sums[top, left]
-        return seen, clear
 
 
 class _Voxels(NamedTuple):
@@ -221,29 +124,33 @@ class _Probes:
             origin, directions = view.camera.position.numpy(), view.outermost_rays()
             along = (directions @ (focus.centre - origin))[:, None] + depths
             lines.append(origin + along[..., None] * directions[:, None])
-        points = np.concatenate(lines).reshape(-1, 3)
+        points = np.concatenate(lines).reshape(-1, 3).T.copy()
         self._sources = np.repeat(np.arange(len(lines)), [len(line) for line in lines])
-        rays = np.arange(len(points)) // _PROBE_STEPS
-        cleared, unseen = np.zeros((2, len(points)), int)
+        rays = np.arange(points.shape[1]) // _PROBE_STEPS
+        cleared, unseen = np.zeros((2, len(rays)), int)
         for view in views:
             seen, clear = view.classify(points, self._radius)
             cleared, unseen = cleared + clear, unseen + ~seen
-            kept = cleared <= spare
-            points, rays, cleared, unseen = points[kept], rays[kept], cleared[kept], unseen[kept]
+            left = np.flatnonzero(cleared <= spare)
+            points, rays, cleared, unseen = (
+                a.take(left, -1) for a in (points, rays, cleared, unseen)
+            )
         # Every ray passes through space, near its camera, that hardly any other camera sees.
         kept = unseen <= 0.75 * len(views)
         # The object is among the least disputed points of a ray.
         least = np.full(len(self._sources), spare)
         np.minimum.at(least, rays[kept], cleared[kept])
         kept &= cleared <= 2 * least[rays]
-        self._points, self._rays = points[kept], rays[kept]
-        self.count = len(np.unique(self._rays))
+        self._points, self._rays = points.compress(kept, 1), rays[kept]
+        self._has_points = np.bincount(self._rays, minlength=len(self._sources)) > 0
+        self.count = int(self._has_points.sum())
 
     def accusers(self, view: Silhouette) -> int:
         """How many views have a ray that `view` shows to be clear all along. A wrong view's own
         rays accuse sound ones, so it takes more than a few."""
-        clear = view.classify(self._points, self._radius)[1]
-        return len(np.unique(self._sources[np.setdiff1d(self._rays, self._rays[~clear])]))
+        all_clear = self._has_points.copy()
+        all_clear[self._rays[~view.classify(self._points, self._radius)[1]]] = False
+        return len(set(self._sources[all_clear].tolist()))
 
 
 def _carve(
@@ -252,14 +159,14 @@ def _carve(
     """The voxels of `box` that enough cameras see, and that none shows to be clear."""
     for _ in range(3):
         cell = (box[1] - box[0]) / cells
-        points = box[0] + (np.indices((cells,) * 3).reshape(3, -1).T + 0.5) * cell
-        spare_views = np.full(len(points), len(masks) - min_views)
+        points = box[0, :, None] + (np.indices((cells,) * 3).reshape(3, -1) + 0.5) * cell[:, None]
+        spare_views = np.full(cells**3, len(masks) - min_views)
         for mask in masks:
             seen, clear = mask.classify(points, float(np.linalg.norm(cell)) / 2)
             spare_views -= ~seen
-            possible = ~clear & (spare_views >= 0)
-            points, spare_views = points[possible], spare_views[possible]
-        if len(points) == 0:
+            possible = np.flatnonzero(~clear & (spare_views >= 0))
+            points, spare_views = points.take(possible, 1), spare_views[possible]
+        if points.size == 0:
             return None
-        box = np.stack([points.min(0) - cell / 2, points.max(0) + cell / 2])
-    return _Voxels(points, float(np.linalg.norm(cell)) / 2, box)
+        box = np.stack([points.min(1) - cell / 2, points.max(1) + cell / 2])
+    return _Voxels(points.T, float(np.linalg.norm(cell)) / 2, box)
