@@ -11,7 +11,7 @@ from raygrid.reference import mesh as oracle
 
 
 def shoebox_lengths(sides, source, target, order):
-    """A box's images lie on a lattice, and each is seen."""
+    """A box's images lie on a regular grid, and each is seen."""
     lengths = []
     for cells in itertools.product(range(-order, order + 1), repeat=3):
         if sum(map(abs, cells)) <= order:

@@ -122,7 +122,7 @@ def render_rays(device):
     return Case(function, rays(device, grad=False), traceable=False, waits=True)
 
 
-def occupancy_upkeep(device):
+def occupancy_update(device):
     def function(density):
         grid = raygrid.OccupancyGrid(CUBE, 4, device=device)
         grid.update(lambda _: density, 0.5)
@@ -250,7 +250,7 @@ CASES = {
     "OccupancyGrid-hidden-capacity": lambda d: march(
         d, capacity=200, density_fn=lambda x: x.norm(dim=1) * 9
     ),
-    "OccupancyGrid-upkeep": occupancy_upkeep,
+    "OccupancyGrid-update": occupancy_update,
     "composite": lambda device: packed(device, raygrid.composite, (), (3,)),
     "distortion_loss": lambda device: packed(device, raygrid.distortion_loss, ()),
     "render_rays": render_rays,

@@ -115,7 +115,7 @@ def test_close_ups_and_wide_shots_are_all_kept(cut_outs, tmp_path, close_ups, wi
     capture, photos = replace(cut_outs, frames=frames, train=frames), nerf.PhotoSet(frames)
     assert leave_out_bad_photos(capture, photos)[0] is capture
     space = fit_space(photos)
-    assert space.levels > 1 or min(space.half_size[:2]) * space.scale > 1.15
+    assert space.contracted or min(space.half_size[:2]) * space.scale > 1.15
 
 
 def test_lego_loses_only_its_bad_photos(captures):

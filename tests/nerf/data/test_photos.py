@@ -292,7 +292,7 @@ def test_what_masks_hide_changes_neither_the_field_nor_the_score(tmp_path, deter
             photo.save(folder / "images" / name)
         capture = nerf.load_capture(folder)
         photos = nerf.PhotoSet(capture.train)
-        assert fit_space(photos).levels > 1
+        assert fit_space(photos).contracted
         trainer = nerf.Trainer(photos, "cpu", nerf.Settings(sample_budget=2048))
         trainer.train(steps=4)
         results.append((flat(trainer.field), score_field(trainer.field, capture.test)["psnr"]))
