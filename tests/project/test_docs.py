@@ -67,7 +67,7 @@ def test_the_readmes_examples_run(brief_training):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["training", "multi-gpu"])
+@pytest.mark.parametrize("page", ["training", "model", "multi-gpu"])
 def test_the_examples_that_train_run(page, brief_training):
     run_examples(ROOT / f"docs/{page}.md")
 
@@ -91,6 +91,21 @@ def test_the_examples_that_load_other_libraries_weights_run():
     features = encoder(x)
     torch.testing.assert_close(names["features"], features)
     torch.testing.assert_close(names["mlp"](features), layers[1](layers[0](features).relu()))
+
+
+def test_the_manuals_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
 
 
 def test_the_manual_names_every_public_operator():
