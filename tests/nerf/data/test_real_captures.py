@@ -36,9 +36,11 @@ def test_lego(captures):
 
 
 def test_nerfstudio_capture_with_most_photos_missing(captures):
-    with pytest.warns(nerf.CaptureWarning, match="skipping 114 ") as caught:
+    with pytest.warns(nerf.CaptureWarning) as caught:
         capture = nerf.load_capture(captures / "nerfstudio_partial")
-    assert len(caught) == 1
+    points, photos = sorted((str(w.message) for w in caught), key=lambda text: "skipping" in text)
+    assert "skipping 114 " in photos
+    assert "sparse_pc.ply, which is missing" in points
     assert (len(capture.train), len(capture.test)) == (5, 1)
     camera = capture.frames[0].camera
     assert (camera.width, camera.height) == (1080, 1920)

@@ -53,12 +53,14 @@ class _Pinhole:
     def directions(self, pixels: Floats) -> Floats:
         slopes = (pixels - self._centre) / self._focal
         rays: Floats = slopes @ self._pose[:, :2].T - self._pose[:, 2]
-        return rays / np.linalg.norm(rays, axis=1, keepdims=True)
+        rays /= np.linalg.norm(rays, axis=1, keepdims=True)
+        return rays
 
 
 def _is_inside(camera: Camera, pixels: Floats) -> Flags:
-    column, row = pixels
-    return (column > 0) & (column < camera.width) & (row > 0) & (row < camera.height)
+    column, row = pixels[0], pixels[1]
+    inside: Flags = (column > 0) & (column < camera.width) & (row > 0) & (row < camera.height)
+    return inside
 
 
 class Silhouette:
@@ -139,7 +141,8 @@ class Silhouette:
         else:
             spread = size * distance / (depth * np.maximum(depth - size, 1e-9))
         cells, reach = pixels / self._block, spread * (max(camera.fx, camera.fy) / self._block)
-        sums, (height, width) = self._solid_before.ravel(), self._solid_before.shape
+        sums, width = self._solid_before.ravel(), len(self._solid_before[0])
+        height = len(self._solid_before)
         (left, right), (top, bottom) = (
             [edge.clip(0, count - 1).astype(np.intp) for edge in (at - reach, at + reach + 1)]
             for at, count in zip(cells, (width, height), strict=True)
