@@ -64,7 +64,7 @@ struct Schedule {
   template <class Take>
   RAYGRID_DEVICE void for_each_piece(const WindowCall& call, const Take& take) const {
     const int64_t slot = blockIdx.x / head_groups;
-    const bool sound = covers_the_tokens(call);
+    const bool sound = has_sound_starts(call);
     const int64_t stretch = (slot + int64_t{lane_index()} * spare_slots) * kPieceTokens;
     Window window{0, 0};
     int number = 0;

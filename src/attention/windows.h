@@ -17,7 +17,23 @@ RAYGRID_HD bool covers_the_tokens(const WindowCall& call) {
   return call.starts[0] == 0 && call.starts[call.windows] == call.shape.tokens;
 }
 
-// Clamped, so that it is in range even if the starts are not sorted.
+// Up to this many windows, reading every start in each warp costs less than another launch.
+constexpr int kFewWindows = 256;
+
+// The host cannot check a GPU's starts without waiting, so the kernels do. A whole warp must call
+// this. With more windows, an earlier kernel has spoilt the first start if any falls.
+RAYGRID_HD bool has_sound_starts(const WindowCall& call) {
+  bool sound = covers_the_tokens(call);
+#ifdef __CUDA_ARCH__
+  const WarpLanes<32> warp{};
+  const int count = call.windows <= kFewWindows ? static_cast<int>(call.windows) : 0;
+  for (int i = warp.rank(); i < count; i += 32) sound &= call.starts[i] <= call.starts[i + 1];
+  sound = warp.ballot(!sound) == 0;
+#endif
+  return sound;
+}
+
+// Clamped, so that it is in range even if the starts are not sound.
 RAYGRID_HD Window window_at(const WindowCall& call, int64_t number) {
   const auto tokens = static_cast<int>(call.shape.tokens);
   return {clamp(call.starts[number], 0, tokens), clamp(call.starts[number + 1], 0, tokens)};
@@ -63,7 +79,7 @@ struct WindowBody {
     for (int c = team.rank(); c < kChunk; c += Team::kSize) space.rows[c] = c;
     const int first = static_cast<int>(4 * item.position);
     const auto end = static_cast<int>(lesser<int64_t>(int64_t{first} + 4, call.shape.tokens));
-    const bool sound = covers_the_tokens(call);
+    const bool sound = has_sound_starts(call);
     for (int token = first; token < end;) {
       const Window window = sound ? window_with(call, token) : Window{first, end};
       const int next = lesser(window.end, end);

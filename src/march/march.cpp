@@ -19,6 +19,10 @@ struct MarchRays {
                          query.jitters != nullptr ? query.jitters[ray] : 0.0F);
   }
 
+  [[nodiscard]] RAYGRID_HD int sample_limit() const {
+    return static_cast<int>(lesser<int64_t>(query.max_samples, kMaxSteps));
+  }
+
   // Calls take(number, step) for up to `limit` samples of a ray, and returns how many there were.
   template <class Lanes, class Take>
   RAYGRID_HD int visit(Lanes lanes, const Walk& path, int limit, const Take& take) const {
@@ -59,8 +63,7 @@ struct CountSamples : MarchRays {
 
   template <class Lanes>
   RAYGRID_HD void operator()(Lanes lanes, int64_t ray) const {
-    const auto limit = static_cast<int>(lesser<int64_t>(query.max_samples, kMaxSteps));
-    const int count = visit(lanes, walk(ray), limit, Ignore{});
+    const int count = visit(lanes, walk(ray), sample_limit(), Ignore{});
     if (lanes.rank() != 0) return;
     counts[ray + 1] = count;
     if (ray == 0) counts[0] = 0;
@@ -105,9 +108,11 @@ struct WriteSamples : MarchRays {
     const int64_t first = wanted[ray];
     const auto count = static_cast<int>(wanted[ray + 1] - first);
     const bool fits = first + count <= samples.capacity;
-    if (lanes.rank() == 0) dropped[ray] = count > 0 && !fits;
-    if (count == 0 || !fits) return;
     const Walk path = walk(ray);
+    // A ray that runs out of steps has lost nothing if it already has all that was asked for.
+    const bool is_cut = path.steps == kMaxSteps && (count < sample_limit() || count == kMaxSteps);
+    if (lanes.rank() == 0) dropped[ray] = is_cut || (count > 0 && !fits);
+    if (count == 0 || !fits) return;
     const int written = visit(lanes, path, count, Write{*this, path, ray, first});
     // Rounding may give this pass fewer samples than were counted. Every slot is still written.
     for (int64_t slot = first + written + lanes.rank(); slot < first + count;

@@ -158,10 +158,18 @@ def test_a_grid_that_disagrees_with_the_tokens(device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("ends", [[0, 64, 999], [0, 64, 70], [3, 64, 150]], ids=str)
-def test_wrong_ends_on_the_gpu_give_nan(dtype, ends):
-    x = torch.randn(150, 3, 16, device="cuda", dtype=dtype)
-    assert raygrid.window_attention(x, x, x, torch.tensor(ends).cuda()).isnan().all()
+@pytest.mark.parametrize("empty_windows", [0, 253, 254, 2000])
+@pytest.mark.parametrize("ends", [[64, 999], [64, 70], [100, 50, 150], [70, 999, 150]], ids=str)
+def test_wrong_boundaries_on_the_gpu_give_nan(dtype, empty_windows, ends):
+    def attend(starts):
+        output = raygrid.window_attention(x, x, x, torch.tensor(starts).cuda())
+        return torch.stack([output, *torch.autograd.grad(output.sum(), x)])
+
+    x = torch.randn(150, 3, 16, device="cuda", dtype=dtype, requires_grad=True)
+    zeros = [0] * (empty_windows + 1)
+    assert attend([*zeros, *ends]).isnan().all()
+    assert attend([3, *[64] * empty_windows, 150]).isnan().all()
+    assert_near(attend([*zeros, 50, 100, 150]), attend([0, 50, 100, 150]))
 
 
 def test_bad_arguments_are_named(device):

@@ -122,6 +122,18 @@ def test_cell_indices_beyond_float_precision(device):
     assert samples.t_start.tolist() == [1 + 1 / 64]
 
 
+def test_a_ray_that_runs_out_of_steps_says_so(device):
+    grid = OccupancyGrid(CUBE, 8, device=device)
+    origin = torch.tensor([0, 0, -1.0], device=device)
+    # Across the cube, these take 2^25 steps and 2^23. The last leaves it at once.
+    directions = torch.tensor([[0, 0, 1.0], [0, 0, 4], [0, 0, -1]], device=device)
+    assert not grid.march(origin, directions, 2**-24, max_samples=4).dropped.any()
+    grid.occupied[..., :-1] = False
+    samples = grid.march(origin, directions, 2**-24, max_samples=4)
+    assert samples.offsets.diff().tolist() == [0, 4, 0]
+    assert samples.dropped.tolist() == [True, False, False]
+
+
 def test_fixed_capacity_drops_whole_rays_and_says_so(device):
     grid = OccupancyGrid(CUBE, 8, device=device)
     origins = torch.tensor([[0, 0, -3.0], [0, 0, -3], [5, 0, -3], [0, 0, 0.75]], device=device)
