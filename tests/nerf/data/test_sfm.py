@@ -24,7 +24,7 @@ from raygrid.nerf.cameras.views import look_at
 from raygrid.nerf.data.formats import listing
 from raygrid.nerf.data.photos import read_photo
 from raygrid.nerf.data.sfm import store, video
-from raygrid.nerf.data.sfm.pairs import choose_pairs
+from raygrid.nerf.data.sfm.pairs import choose_pairs, compare_photos
 
 pytestmark = pytest.mark.slow
 FOCAL = 170
@@ -288,6 +288,6 @@ def test_a_drawing_of_the_cameras_does_not_become_a_photo(copy):
 
 def test_pairs_grow_with_the_count_and_find_alike_photos_far_apart():
     scenes = torch.randint(0, 256, (500, 20, 128), dtype=torch.uint8)
-    pairs = choose_pairs(1000, lambda index: scenes[index % 500])
+    pairs = choose_pairs(compare_photos(1000, lambda index: scenes[index % 500]), range(1000))
     assert len(pairs) <= 18 * 1000
     assert {(i, i + 500) for i in range(500)} | {(i, i + 1) for i in range(999)} <= set(pairs)

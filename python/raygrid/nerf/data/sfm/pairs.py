@@ -4,7 +4,7 @@ Photos are compared by VLAD: Jégou et al., "Aggregating local descriptors into 
 representation", CVPR 2010.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -16,19 +16,33 @@ _WORDS = 32
 _SAMPLES = 20_000
 
 
-def choose_pairs(count: int, descriptors: Callable[[int], Tensor]) -> list[tuple[int, int]]:
-    """Pairs each photo with the next few by name, and with those that look most like it.
+def compare_photos(count: int, descriptors: Callable[[int], Tensor]) -> Tensor:
+    """[count, count]: how much each photo looks like each other one.
 
     Args:
         count: the number of photos.
         descriptors: gives a photo's feature descriptors [features, size].
     """
-    pairs = {(i, j) for i in range(count) for j in range(i + 1, min(i + 1 + _NEXT_BY_NAME, count))}
     words = _vocabulary(count, descriptors)
     summaries = torch.stack([_summary(descriptors(i), words) for i in range(count)])
-    likeness = (summaries @ summaries.T).fill_diagonal_(-2)
-    for i, alike in enumerate(likeness.topk(min(_MOST_ALIKE, count - 1)).indices.tolist()):
-        pairs |= {(min(i, j), max(i, j)) for j in alike}
+    return (summaries @ summaries.T).fill_diagonal_(-2)
+
+
+def choose_pairs(
+    likeness: Tensor, photos: Iterable[int], breadth: int = 1
+) -> list[tuple[int, int]]:
+    """Pairs photos with the few on either side by name, and with those that look most like them.
+
+    Args:
+        likeness: as `compare_photos` gives it.
+        photos: those to find pairs for.
+        breadth: multiplies the number of pairs.
+    """
+    count, reach, pairs = len(likeness), breadth * _NEXT_BY_NAME, set()
+    for i in photos:
+        alike = likeness[i].topk(min(breadth * _MOST_ALIKE, count - 1)).indices.tolist()
+        beside = range(max(i - reach, 0), min(i + reach + 1, count))
+        pairs |= {(min(i, j), max(i, j)) for j in (*alike, *beside) if j != i}
     return sorted(pairs)
 
 
