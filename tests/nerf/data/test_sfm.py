@@ -4,8 +4,10 @@ import json
 import math
 import os
 import shutil
+import signal
 import subprocess
 import warnings
+from contextlib import contextmanager
 
 import imageio_ffmpeg
 import numpy as np
@@ -23,7 +25,7 @@ from raygrid.cli import app
 from raygrid.nerf.cameras.views import look_at
 from raygrid.nerf.data.formats import listing
 from raygrid.nerf.data.photos import read_photo
-from raygrid.nerf.data.sfm import store, video
+from raygrid.nerf.data.sfm import matches, solver, store, video
 from raygrid.nerf.data.sfm.pairs import choose_pairs, compare_photos
 
 pytestmark = pytest.mark.slow
@@ -291,3 +293,80 @@ def test_pairs_grow_with_the_count_and_find_alike_photos_far_apart():
     pairs = choose_pairs(compare_photos(1000, lambda index: scenes[index % 500]), range(1000))
     assert len(pairs) <= 18 * 1000
     assert {(i, i + 500) for i in range(500)} | {(i, i + 1) for i in range(999)} <= set(pairs)
+
+
+def test_points_have_the_colours_of_the_photos(solved):
+    model = pycolmap.Reconstruction(solved[0] / "raygrid-poses/sparse")
+    image = model.find_image_with_name("IMG é 3.JPG")
+    photo = np.asarray(corner_views(6)[3][1], float)
+    seen = [point for point in image.points2D if point.has_point3D()]
+    stored = [model.point3D(point.point3D_id).color[0] for point in seen]
+    true = [photo[int(point.xy[1]), int(point.xy[0])] for point in seen]
+    assert np.median(np.abs(np.subtract(stored, true))) < 10
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_descriptors_match_when_they_are_clearly_each_others_nearest(device):
+    values = torch.rand(700, 128, generator=torch.Generator().manual_seed(0)) ** 4
+    first = (torch.nn.functional.normalize(values) * 256).round().to(torch.int8)
+    second = first.flip(0)[:601].clone()
+    second[0] = second[1]  # Feature 698 now has two equal partners, and 699 none.
+    first[0] = first[500]  # So has the partner of 500.
+    expected = [[i, 699 - i] for i in range(99, 698) if i != 500]
+    ways = [(torch.float32, torch.mm)] + [(torch.int8, torch._int_mm)] * (device == "cpu")
+    for way in ways:
+        product = matches.Product(device, *way)
+        assert matches.match_descriptors(first, second, 0.8, product).tolist() == expected
+        assert matches.match_descriptors(first[:0], second, 0.8, product).shape == (0, 2)
+
+
+def solve_corner(tmp_path, photos):
+    for index, photo in enumerate(photos):
+        photo.save(tmp_path / f"{index}.png")
+    return nerf.load_capture(tmp_path)
+
+
+def test_photos_that_were_faint_or_badly_paired_are_still_placed(tmp_path, monkeypatch, capsys):
+    def without_the_last(likeness, photos, breadth=1):
+        return [pair for pair in choose_pairs(likeness, photos) if breadth > 1 or 5 not in pair]
+
+    monkeypatch.setattr(solver, "choose_pairs", without_the_last)
+    cameras, photos = zip(*corner_views(6), strict=True)
+    faint = photos[2].point(lambda value: 120 + value // 16)
+    capture = solve_corner(tmp_path, [*photos[:2], faint, *photos[3:]])
+    assert_true_poses(capture.frames, cameras)
+    said = capsys.readouterr().err
+    assert ("placing the rest" in said, "placing again" in said) == (True, False)
+
+
+def test_incremental_mapping_takes_over_when_global_mapping_dies(tmp_path, monkeypatch):
+    class Dying(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, **options)
+            if "global" in command:
+                self.kill()
+
+    monkeypatch.setattr(subprocess, "Popen", Dying)
+    cameras, photos = zip(*corner_views(5), strict=True)
+    assert_true_poses(solve_corner(tmp_path, photos).frames, cameras)
+
+
+def test_ctrl_c_ends_mapping_and_leaves_nothing(tmp_path, monkeypatch):
+    children = []
+
+    class Stuck(subprocess.Popen):
+        def __init__(self, command, **options):
+            program = "import sys; print(1, flush=True); sys.stdin.read()"
+            super().__init__([command[0], "-c", program], **options)
+            children.append(self)
+
+    @contextmanager
+    def interrupting(*_):
+        yield lambda _: signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(subprocess, "Popen", Stuck)
+    monkeypatch.setattr(solver, "stage", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        solve_corner(tmp_path, [photo for _, photo in corner_views(3)])
+    assert [child.wait() for child in children] == [-signal.SIGKILL]
+    assert sorted(os.listdir(tmp_path)) == ["0.png", "1.png", "2.png"]
