@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import warnings
-from contextlib import contextmanager
 
 import imageio_ffmpeg
 import numpy as np
@@ -27,6 +26,7 @@ from raygrid.nerf.data.formats import listing
 from raygrid.nerf.data.photos import read_photo
 from raygrid.nerf.data.sfm import matches, solver, store, video
 from raygrid.nerf.data.sfm.pairs import choose_pairs, compare_photos
+from raygrid.nerf.runtime.signals import handling
 
 pytestmark = pytest.mark.slow
 FOCAL = 170
@@ -351,22 +351,19 @@ def test_incremental_mapping_takes_over_when_global_mapping_dies(tmp_path, monke
     assert_true_poses(solve_corner(tmp_path, photos).frames, cameras)
 
 
-def test_ctrl_c_ends_mapping_and_leaves_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["extraction.py", "mapping.py"])
+def test_ctrl_c_ends_colmap_and_leaves_nothing(tmp_path, monkeypatch, name):
     children = []
 
     class Stuck(subprocess.Popen):
         def __init__(self, command, **options):
-            program = "import sys; print(1, flush=True); sys.stdin.read()"
-            super().__init__([command[0], "-c", program], **options)
+            program = "import os, time; time.sleep(0.2); os.kill(os.getppid(), 2); time.sleep(600)"
+            is_stuck = command[1].endswith(name)
+            super().__init__([command[0], "-c", program] if is_stuck else command, **options)
             children.append(self)
 
-    @contextmanager
-    def interrupting(*_):
-        yield lambda _: signal.raise_signal(signal.SIGINT)
-
     monkeypatch.setattr(subprocess, "Popen", Stuck)
-    monkeypatch.setattr(solver, "stage", interrupting)
-    with pytest.raises(KeyboardInterrupt):
+    with handling([signal.SIGINT], signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         solve_corner(tmp_path, [photo for _, photo in corner_views(3)])
-    assert [child.wait() for child in children] == [-signal.SIGKILL]
+    assert children[-1].returncode == -signal.SIGKILL
     assert sorted(os.listdir(tmp_path)) == ["0.png", "1.png", "2.png"]

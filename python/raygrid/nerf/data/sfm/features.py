@@ -4,6 +4,7 @@ Lowe, "Distinctive Image Features from Scale-Invariant Keypoints", IJCV 2004.
 """
 
 import itertools
+import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raygrid.nerf.data.depth.views import spread
+from raygrid.nerf.data.sfm.programs import running
 from raygrid.nerf.data.sfm.stages import stage
 from raygrid.nerf.data.sfm.staging import Lens
+from raygrid.nerf.runtime.errors import CaptureError
 
 _DOUBLED_BELOW = 600
 """SIFT doubles the size of a staged photo whose longer side is below this."""
@@ -51,11 +54,14 @@ def find_features(pycolmap: Any, lenses: Mapping[str, Lens], scratch: Path, thre
     def extract(names: Sequence[str], contrast: float) -> Iterator[_Features]:
         for doubled in (False, True):
             own = [n for n in names if (max(lenses[n].staged_size) < _DOUBLED_BELOW) == doubled]
-            options = pycolmap.FeatureExtractionOptions(num_threads=threads)
-            options.sift.max_num_features, options.sift.peak_threshold = _MOST_FEATURES, contrast
-            options.sift.first_octave = -1 if doubled else 0
+            sift = {"max_num_features": _MOST_FEATURES, "peak_threshold": contrast}
+            sift["first_octave"] = -1 if doubled else 0
             for first in range(0, len(own), batch := 12 * threads):
-                yield from _extract(pycolmap, own[first : first + batch], options, scratch)
+                part = own[first : first + batch]
+                program.send(json.dumps({"names": part, "sift": sift}))
+                if next(program.counts(), None) is None:
+                    raise CaptureError(f"COLMAP failed while finding features: {program.failure()}")
+                yield from _take_batch(pycolmap, part, scratch / "batch.db")
 
     def extract_all() -> Iterator[_Features]:
         probes = {found[0]: found for found in extract(spread(list(lenses), _PROBES), _USUAL)}
@@ -73,6 +79,7 @@ def find_features(pycolmap: Any, lenses: Mapping[str, Lens], scratch: Path, thre
 
     with (
         stage("finding features", len(lenses)) as show,
+        running("extraction.py", scratch, threads) as program,
         pycolmap.Database.open(path) as database,
         pycolmap.DatabaseTransaction(database),
     ):
@@ -87,13 +94,7 @@ def find_features(pycolmap: Any, lenses: Mapping[str, Lens], scratch: Path, thre
             show(done)
 
 
-def _extract(pycolmap: Any, names: list[str], options: Any, scratch: Path) -> list[_Features]:
-    """COLMAP uses threads only on its way into a database, so each batch gets one."""
-    path, reader = scratch / "batch.db", pycolmap.ImageReaderOptions()
-    if any((scratch / "masks").iterdir()):
-        reader.mask_path = scratch / "masks"
-    mode = pycolmap.CameraMode.PER_IMAGE
-    pycolmap.extract_features(path, scratch / "images", names, mode, reader, options)
+def _take_batch(pycolmap: Any, names: list[str], path: Path) -> list[_Features]:
     with pycolmap.Database.open(path) as database:
         numbers = [database.read_image_with_name(name).image_id for name in names]
         keypoints = [database.read_keypoints(number) for number in numbers]

@@ -1,8 +1,6 @@
-"""Places photos from a database of matches. It runs as a program, which imports only pycolmap.
+"""A program that places photos from a database of matches, for `programs.running`.
 
-COLMAP's global mapping and bundle adjustment cannot be interrupted, but a process can be ended.
-
-    python mapping.py global|incremental|extend DATABASE MODEL_FOLDER THREADS
+    python mapping.py SCRATCH THREADS global|incremental|extend MODEL_NAME
 
 It prints the number of photos placed as that grows.
 
@@ -222,4 +220,5 @@ def main(method: str, database: Path, folder: Path, threads: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))
+    _scratch = Path(sys.argv[1])
+    main(sys.argv[3], _scratch / "database.db", _scratch / sys.argv[4], int(sys.argv[2]))

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +17,7 @@ from raygrid.nerf.data.pictures import decode_values
 from raygrid.nerf.data.sfm.features import find_features
 from raygrid.nerf.data.sfm.matches import Matcher
 from raygrid.nerf.data.sfm.pairs import choose_pairs, compare_photos
+from raygrid.nerf.data.sfm.programs import running
 from raygrid.nerf.data.sfm.stages import stage
 from raygrid.nerf.data.sfm.staging import stage_photos, staged_name
 from raygrid.nerf.runtime.errors import CaptureError
@@ -95,25 +94,15 @@ def _match_and_place(pycolmap: Any, scratch: Path, threads: int) -> _Result:
 
 def _run_mapping(pycolmap: Any, method: str, folder: Path, count: int, threads: int) -> _Result:
     """Runs mapping.py, and gives the model that `folder` then holds."""
-    program, database = Path(__file__).with_name("mapping.py"), folder.with_name("database.db")
-    command = [sys.executable, program, method, database, folder, str(threads)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    log, pipe = folder.with_name("mapping.log"), subprocess.PIPE
     with (
         stage(_TITLES[method], count) as show,
-        log.open("wb") as errors,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=environment) as child,
+        running("mapping.py", folder.parent, threads, method, folder.name) as program,
     ):
-        try:
-            for line in child.stdout or ():
-                if line.strip().isdigit():
-                    show(int(line))
-            status = child.wait()
-        finally:
-            child.kill()
+        for placed in program.counts():
+            show(placed)
+        failure = program.failure()
     if not (folder / "score.json").exists():
-        lines = log.read_text(errors="replace").strip().splitlines() or [f"status {status}"]
-        return _Result(failure=lines[-1] if status else "")
+        return _Result(failure=failure)
     model, score = pycolmap.Reconstruction(folder), json.loads((folder / "score.json").read_bytes())
     return _Result(model.num_reg_images() - score["contradicted"], score["explained"], model)
 
