@@ -61,7 +61,7 @@ def check_maps(
 
 def _log_ratios(first: Floats, second: Floats) -> Floats:
     both = (first > 0) & (second > 0)
-    return np.log(first[both] / second[both])
+    return np.asarray(np.log(first[both] / second[both]))
 
 
 def _error(log_ratios: Floats) -> float:

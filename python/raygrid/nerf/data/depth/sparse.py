@@ -160,7 +160,8 @@ def _parallax_gain(points: Doubles, train: Sequence[Frame]) -> float:
         cells, offsets = offsets_of(frame.camera, distances, 1000)
         if len(cells) < _LEAST_SAMPLES or len(train) < 2:
             continue
-        other = train[neighbours.of(index, 0.1 * np.median(distances.flat[cells]))[0]]
+        baseline = 0.1 * float(np.median(distances.flat[cells]))
+        other = train[neighbours.of(index, baseline)[0]]
         own, seen, differences = thumbnail(frame)[cells], thumbnail(other), []
         for zoom in (1, 0.8, 1.25):
             moved = neighbours.positions[index] + zoom * offsets

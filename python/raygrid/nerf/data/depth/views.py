@@ -71,7 +71,7 @@ def resampled(values: Floats, shape: Shape) -> Floats:
         ((np.arange(new) + 0.5) * (old / new)).astype(int)
         for new, old in zip(shape, values.shape, strict=True)
     )
-    return values[rows][:, columns]
+    return np.asarray(values[rows][:, columns])
 
 
 def roughness(values: Floats) -> float:

@@ -185,6 +185,7 @@ def main(method: str, database: Path, folder: Path, threads: int) -> None:
     """
     pycolmap.logging.minloglevel = 3
     pycolmap.set_random_seed(0)
+    model: Any
     if method == "extend":
         model = pycolmap.Reconstruction(folder)
     else:
