@@ -18,23 +18,46 @@ RAYGRID_DESCRIBE(TrainingState, RAYGRID_MEMBER(step), RAYGRID_MEMBER(ray_count),
 RAYGRID_DESCRIBE(StepSums, RAYGRID_MEMBER(samples), RAYGRID_MEMBER(dropped_rays),
                  RAYGRID_MEMBER(overflowed), RAYGRID_MEMBER(loss), RAYGRID_MEMBER(squared_error));
 RAYGRID_DESCRIBE(TrainingRay, RAYGRID_MEMBER(origin), RAYGRID_MEMBER(direction),
-                 RAYGRID_MEMBER(background), RAYGRID_MEMBER(target), RAYGRID_MEMBER(jitter),
-                 RAYGRID_MEMBER(photo), RAYGRID_MEMBER(pixel), RAYGRID_MEMBER(kept),
-                 RAYGRID_MEMBER(samples), RAYGRID_MEMBER(far));
+                 RAYGRID_MEMBER(background), RAYGRID_MEMBER(target), RAYGRID_MEMBER(view),
+                 RAYGRID_MEMBER(vignetting), RAYGRID_MEMBER(weight), RAYGRID_MEMBER(depth),
+                 RAYGRID_MEMBER(depth_weight), RAYGRID_MEMBER(jitter), RAYGRID_MEMBER(photo),
+                 RAYGRID_MEMBER(pixel), RAYGRID_MEMBER(kept), RAYGRID_MEMBER(samples),
+                 RAYGRID_MEMBER(far));
+RAYGRID_DESCRIBE(DepthMap, RAYGRID_MEMBER(first_cell), RAYGRID_MEMBER(width),
+                 RAYGRID_MEMBER(height), RAYGRID_MEMBER(columns_per_pixel),
+                 RAYGRID_MEMBER(rows_per_pixel), RAYGRID_MEMBER(weight));
+RAYGRID_DESCRIBE(RayFeedback, RAYGRID_MEMBER(by_origin), RAYGRID_MEMBER(by_direction),
+                 RAYGRID_MEMBER(shown), RAYGRID_MEMBER(error));
+RAYGRID_DESCRIBE(CalibrationSums, RAYGRID_MEMBER(camera_slope), RAYGRID_MEMBER(camera_curvature),
+                 RAYGRID_MEMBER(vignetting_slope), RAYGRID_MEMBER(vignetting_curvature));
 
-#define RAYGRID_PHOTO_ARGUMENTS \
-  "Tensor cameras, Tensor photo_rows, Tensor pixels, Tensor(a!) state, Tensor(b!) rays, int seed"
+#define RAYGRID_PHOTO_ARGUMENTS                                                               \
+  "Tensor cameras, Tensor photo_rows, Tensor pixels, Tensor(a!) state, Tensor(b!) rays, int " \
+  "seed, "                                                                                    \
+  "float view_noise, float pixel_jitter, float smooth_weight, Tensor vignetting, Tensor? "    \
+  "depth_maps, Tensor depths"
 
 Photos read_photos(Call& call) {
   const View cameras = call.input("cameras", {kFloat}, {kAny, kCameraSize});
   const View pixels = call.input("pixels", {ScalarType::Byte}, {kAny, kAny});
+  const View depths = call.input("depths", {kFloat}, {kAny});
   expect(cameras.size(0) <= 1 << 24, "too many cameras");
   return {static_cast<int>(cameras.size(0)),
           static_cast<int>(pixels.size(1)),
           cameras.data<float>(),
           input_structs<PhotoRows>(call, "photo_rows", cameras.size(0)),
           pixels.data<uint8_t>(),
-          pixels.size(0)};
+          pixels.size(0),
+          nullptr,
+          call.input("vignetting", {kFloat}, {cameras.size(0), 3}).data<float>(),
+          input_structs<DepthMap>(call, "depth_maps", cameras.size(0)),
+          depths.data<float>(),
+          depths.size(0)};
+}
+
+SamplerSettings read_sampler(const Call& call) {
+  return {static_cast<uint64_t>(call.integer("seed")), call.float32("view_noise"),
+          call.float32("pixel_jitter"), call.float32("smooth_weight")};
 }
 
 TrainingState* read_state(Call& call) {
@@ -62,7 +85,7 @@ std::string step_schema(const std::string& name, const std::string& more) {
 }
 
 TrainingSettings read_settings(const Call& call, const View& rays) {
-  TrainingSettings settings{static_cast<uint64_t>(call.integer("seed")),
+  TrainingSettings settings{read_sampler(call),
                             call.int32("sample_budget"),
                             call.int32("sample_capacity"),
                             static_cast<int>(rays.size(0)),
@@ -90,10 +113,12 @@ void gradients(Call& call) {
       mutated_structs<PhotoExposure>(call, "exposures", photos.count).data<PhotoExposure>();
   field_gradients(call, model, photos, read_settings(call, rays), read_state(call),
                   read_control(call), rays.data<TrainingRay>(),
-                  call.mutated("gradients", {kFloat}, {count}).data<float>());
+                  call.mutated("gradients", {kFloat}, {count}).data<float>(),
+                  mutated_structs<RayFeedback>(call, "feedback", rays.size(0)).data<RayFeedback>());
 }
 const Operator<gradients> kGradients(step_schema(
-    "field_gradients", ", Tensor(c!) control, Tensor(d!) gradients, Tensor(e!) exposures"));
+    "field_gradients",
+    ", Tensor(c!) control, Tensor(d!) gradients, Tensor(e!) exposures, Tensor(f!)? feedback"));
 
 void trace(Call& call) {
   const View rays = read_rays(call);
@@ -104,8 +129,8 @@ const Operator<trace> kTrace(step_schema("field_trace_rays", ""));
 
 void draw(Call& call) {
   const View rays = read_rays(call);
-  field_draw_rays(call, read_photos(call), static_cast<uint64_t>(call.integer("seed")),
-                  read_state(call), static_cast<int>(rays.size(0)), rays.data<TrainingRay>());
+  field_draw_rays(call, read_photos(call), read_sampler(call), read_state(call),
+                  static_cast<int>(rays.size(0)), rays.data<TrainingRay>());
 }
 const Operator<draw> kDraw("field_draw_rays(*, " RAYGRID_PHOTO_ARGUMENTS ") -> ()");
 
@@ -116,6 +141,18 @@ void finish(Call& call) {
 const Operator<finish> kFinish(
     "field_finish_step(*, Tensor sums, int sample_budget, int max_rays, Tensor(a!) state, "
     "Tensor(b!) control) -> ()");
+
+void calibrate(Call& call) {
+  const View rays = read_rays(call);
+  const Photos photos = read_photos(call);
+  field_add_to_calibration(
+      call, photos, read_state(call), static_cast<int>(rays.size(0)), rays.data<TrainingRay>(),
+      input_structs<RayFeedback>(call, "feedback", rays.size(0)), call.float32("huber_delta"),
+      mutated_structs<CalibrationSums>(call, "sums", photos.count).data<CalibrationSums>());
+}
+const Operator<calibrate> kCalibrate(
+    "field_add_to_calibration(*, " RAYGRID_PHOTO_ARGUMENTS
+    ", Tensor feedback, float huber_delta, Tensor(c!) sums) -> ()");
 
 const float* read_learning_rate(Call& call) {
   return call.input("learning_rate", {kFloat}, {1}).data<float>();

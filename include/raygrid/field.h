@@ -47,6 +47,16 @@ struct PhotoExposure {
   float curvature[3];
 };
 
+// Distances along a photo's rays, in a grid of cells that covers it. Zero is unknown.
+struct DepthMap {
+  int64_t first_cell;
+  int32_t width;  // Zero if the photo has none.
+  int32_t height;
+  float columns_per_pixel;
+  float rows_per_pixel;
+  float weight;  // Times the depth loss's own.
+};
+
 struct Photos {
   int count = 0;
   int channels = 0;                // 3, or 4 with straight alpha
@@ -55,13 +65,29 @@ struct Photos {
   const uint8_t* pixels = nullptr;
   int64_t pixel_count = 0;
   PhotoExposure* exposures = nullptr;  // [count], or null for gains of 1
+  // Null, or [count, 3]: the log of the vignetting is a polynomial in a pixel's squared distance
+  // from the principal point, in focal lengths.
+  const float* vignetting = nullptr;
+  const DepthMap* depth_maps = nullptr;  // Null, or [count]
+  const float* depths = nullptr;
+  int64_t depth_count = 0;
 };
 
 // The names of the built-in loss terms' settings, in the order of TrainingSettings::losses.
 std::vector<std::string_view> loss_setting_names();
 
-struct TrainingSettings {
+struct SamplerSettings {
   uint64_t seed = 0;
+  // The colour network sees each ray's direction with about this much noise, in radians. It then
+  // cannot give every photo its own colours, and hide wrong geometry that way.
+  float view_noise = 0;
+  float pixel_jitter = 0;  // Rays pass through a square of this side about the pixel's centre.
+  // An error shows most where the photo is smooth. There a ray's weight rises by up to this much.
+  float smooth_weight = 0;
+};
+
+struct TrainingSettings {
+  SamplerSettings sampler;
   int sample_budget = 0;    // The ray count adapts so that a step has about this many samples.
   int sample_capacity = 0;  // A ray whose samples do not fit is left out of the loss.
   int max_rays = 0;
@@ -102,6 +128,11 @@ struct TrainingRay {
   float direction[3];  // Zero for a masked pixel.
   float background[3];
   float target[3];  // The photo's pixel over that background.
+  float view[3];    // The direction that the colour network sees.
+  float vignetting;
+  float weight;  // Of its photo loss.
+  float depth;   // By its photo's depth map, or zero.
+  float depth_weight;
   float jitter;
   int32_t photo;
   int32_t pixel[2];  // Its column and row.
@@ -111,17 +142,25 @@ struct TrainingRay {
   float far;  // Where its last sample ends.
 };
 
+// What a step found out about a ray, from which its photo's camera is refined.
+struct RayFeedback {
+  float by_origin[3];  // The gradient of the ray's loss.
+  float by_direction[3];
+  float shown[3];  // The rendered colour, times the photo's gain and vignetting.
+  float error[3];
+};
+
 // Draws state->ray_count rays into `rays` [max_rays], adds the loss's gradient to `gradients`, and
 // advances `state` and `control`. `gradients` holds the weights' and then the table's, and is right
-// once multiplied by control->gradient_scale.
+// once multiplied by control->gradient_scale. `feedback` is null, or [max_rays].
 void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
                      const TrainingSettings& settings, TrainingState* state, AdamControl* control,
-                     TrainingRay* rays, float* gradients);
+                     TrainingRay* rays, float* gradients, RayFeedback* feedback);
 
 // The next three are parts of that step, for a caller that finds the gradient itself.
 
 // Draws the same rays. The rest of the `max_rays` have no direction, and are not kept.
-void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
+void field_draw_rays(Context& context, const Photos& photos, const SamplerSettings& settings,
                      const TrainingState* state, int max_rays, TrainingRay* rays);
 
 // Draws them, and also traces each until it is opaque.
@@ -141,6 +180,21 @@ void field_decay(Context& context, const float* learning_rate, float rate, int64
 // and empties the sums. Equal input gives equal bits.
 void field_refit_exposures(Context& context, const float* learning_rate, float scale, int64_t count,
                            PhotoExposure* exposures);
+
+// A photo's Gauss-Newton sums. The curvatures are upper triangles, row by row.
+struct CalibrationSums {
+  // By a move along the scene's axes, a turn about them, the log focal length and k1.
+  float camera_slope[8];
+  float camera_curvature[36];
+  // By the coefficients of Photos::vignetting.
+  float vignetting_slope[3];
+  float vignetting_curvature[6];
+};
+
+// Adds the rays of the step that has just finished to their photos' `sums`.
+void field_add_to_calibration(Context& context, const Photos& photos, const TrainingState* state,
+                              int max_rays, const TrainingRay* rays, const RayFeedback* feedback,
+                              float huber_delta, CalibrationSums* sums);
 
 struct RefreshSettings {
   uint64_t seed = 0;

@@ -11,6 +11,7 @@ namespace raygrid {
 struct RaySums {
   Vec3 colour;
   Moments<float> moments;
+  float cost;  // Of weight * the terms' cost_of.
 };
 
 // What the backward pass needs of a sample. Padding has ray -1.
@@ -36,6 +37,14 @@ struct SampleGradient {
   float weight;
   float later;          // The sum of weight * that derivative over the samples behind it.
   float optical_depth;  // Not damped near the camera.
+  Vec3 colour;          // Over the weight.
+};
+
+// What a ray's samples should look like.
+struct RayTarget {
+  Vec3 colour;  // In the field's own exposure.
+  float depth;
+  float depth_weight;
 };
 
 struct LossContext {
@@ -43,6 +52,15 @@ struct LossContext {
   float base_step;
   float camera_distance;
   bool contracted;
+};
+
+// What the backward pass needs of a ray. A dropped ray has a scale of zero.
+struct alignas(16) RayRecord {
+  Vec3 view;
+  RayGradient gradient;
+  float scale;
+  RaySums total;
+  RayTarget target;
 };
 
 struct LossRay {
@@ -59,8 +77,15 @@ struct LossTerm {
     return 0;
   }
 
+  // A cost that the ray pays in proportion to the sample's weight. The step adds these up, and
+  // takes their gradient by the weights.
+  RAYGRID_HD static float cost_of(const LossContext& /*context*/, const SampleRecord& /*sample*/,
+                                  const RayTarget& /*target*/) {
+    return 0;
+  }
+
   RAYGRID_HD static void of_sample(const LossContext& /*context*/, const SampleRecord& /*sample*/,
-                                   const RaySums& /*total*/, SampleGradient& /*gradient*/) {}
+                                   const RayRecord& /*ray*/, SampleGradient& /*gradient*/) {}
 };
 
 // The mean over channels of the squared error, which turns linear beyond huber_delta.
@@ -73,10 +98,10 @@ struct PhotoLoss : LossTerm {
                           RayGradient& gradient) const {
     const Vec3 error = traced.pixel.error;
     const Vec3 limited{limit(error.x), limit(error.y), limit(error.z)};
-    const Vec3 by_pixel = limited * (2.0F / 3);
+    const Vec3 by_pixel = limited * (2.0F / 3 * traced.ray.weight);
     gradient.colour = gradient.colour + by_pixel * traced.pixel.gain;
     gradient.opacity -= dot(by_pixel, load_vector(traced.ray.background));
-    return dot(limited, error * 2.0F - limited) / 3;
+    return traced.ray.weight * dot(limited, error * 2.0F - limited) / 3;
   }
 
   [[nodiscard]] RAYGRID_HD float limit(float error) const {
@@ -105,11 +130,12 @@ struct DistortionLoss : LossTerm {
   }
 
   RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
-                            const RaySums& total, SampleGradient& gradient) const {
+                            const RayRecord& ray, SampleGradient& gradient) const {
     const Moments<float> so_far = sample.so_far.moments;
-    gradient.weight += strength(context) * distortion_gradient(so_far, total.moments, sample.weight,
-                                                               sample.position, context.base_step);
-    gradient.later += strength(context) * later_distortion_gradient(so_far, total.moments);
+    gradient.weight +=
+        strength(context) * distortion_gradient(so_far, ray.total.moments, sample.weight,
+                                                sample.position, context.base_step);
+    gradient.later += strength(context) * later_distortion_gradient(so_far, ray.total.moments);
   }
 };
 
@@ -126,11 +152,57 @@ struct ClearingLoss : LossTerm {
   }
 
   RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
-                            const RaySums& /*total*/, SampleGradient& gradient) const {
+                            const RayRecord& /*ray*/, SampleGradient& gradient) const {
     if (!context.contracted || context.step >= steps) return;
     const float nearness = greater(1 - sample.distance / context.camera_distance, 0.0F);
     gradient.optical_depth +=
         weight * (1 - context.step / steps) * nearness * nearness / (1 + sample.optical_depth);
+  }
+};
+
+// Rewards weight near the depth that a sensor or a sparse point gives, after Deng et al. (2022).
+// The reward is bounded, so a wrong depth cannot outweigh the photos.
+struct DepthLoss : LossTerm {
+  float weight;
+  float tolerance;  // The relative error that halves the reward.
+
+  void each_setting(const auto& visit) {
+    visit("depth_weight", weight);
+    visit("depth_tolerance", tolerance);
+  }
+
+  RAYGRID_HD float of_ray(const LossContext& /*context*/, const LossRay& traced,
+                          RayGradient& /*gradient*/) const {
+    return weight * traced.ray.depth_weight;
+  }
+
+  [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& /*context*/, const SampleRecord& sample,
+                                         const RayTarget& target) const {
+    if (target.depth_weight == 0) return 0;
+    // Its tails are long, so that a surface which is far off still feels the way.
+    const float error = 2 * (sample.distance - target.depth) / (sample.distance + target.depth);
+    const float reward = 1 / std::sqrt(1 + 3 * error * error / (tolerance * tolerance));
+    return -weight * target.depth_weight * reward;
+  }
+};
+
+// Asks each sample for the pixel's colour, not only their blend (Sun et al., 2022). Fog could
+// otherwise mix any colour from layers.
+struct SampleColourLoss : LossTerm {
+  float weight;
+
+  void each_setting(const auto& visit) { visit("sample_colour_weight", weight); }
+
+  [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& context, const SampleRecord& sample,
+                                         const RayTarget& target) const {
+    const Vec3 error = sample.colour - target.colour;
+    return context.contracted ? weight / 3 * dot(error, error) : 0;
+  }
+
+  RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
+                            const RayRecord& ray, SampleGradient& gradient) const {
+    if (!context.contracted) return;
+    gradient.colour = gradient.colour + (sample.colour - ray.target.colour) * (2 * weight / 3);
   }
 };
 
@@ -140,15 +212,20 @@ struct LossSum : Terms... {
 
   RAYGRID_HD float of_ray(const LossContext& context, const LossRay& traced,
                           RayGradient& gradient) const {
-    return (... + Terms::of_ray(context, traced, gradient));
+    return (traced.total.cost + ... + Terms::of_ray(context, traced, gradient));
+  }
+
+  [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& context, const SampleRecord& sample,
+                                         const RayTarget& target) const {
+    return (... + Terms::cost_of(context, sample, target));
   }
 
   RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
-                            const RaySums& total, SampleGradient& gradient) const {
-    (Terms::of_sample(context, sample, total, gradient), ...);
+                            const RayRecord& ray, SampleGradient& gradient) const {
+    (Terms::of_sample(context, sample, ray, gradient), ...);
   }
 };
 
-using Losses = LossSum<PhotoLoss, DistortionLoss, ClearingLoss>;
+using Losses = LossSum<PhotoLoss, DistortionLoss, ClearingLoss, DepthLoss, SampleColourLoss>;
 
 }  // namespace raygrid

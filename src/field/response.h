@@ -1,4 +1,5 @@
-// How a photo shows the field's colours: through its exposure and white balance, and clipped.
+// How a photo shows the field's colours: through its exposure, white balance and vignetting, and
+// clipped.
 #pragma once
 
 #include "common/vec.h"
@@ -25,8 +26,9 @@ struct ShownPixel {
 
  private:
   RAYGRID_HD static float gain_of(const Photos& photos, const TrainingRay& ray, int channel) {
-    if (photos.exposures == nullptr) return 1;
-    const float gain = photos.exposures[ray.photo].gain[channel];
+    const float exposure =
+        photos.exposures == nullptr ? 1 : photos.exposures[ray.photo].gain[channel];
+    const float gain = exposure * ray.vignetting;
     return is_clipped(ray.target[channel]) ? greater(gain, 1.0F) : gain;
   }
 

@@ -51,7 +51,7 @@ std::vector<std::string_view> loss_setting_names() {
 Training::Training(const FieldModel& model, const Photos& photos, const TrainingSettings& settings,
                    TrainingState* state, TrainingRay* step_rays)
     : field(model),
-      sampler{photos, settings.seed},
+      sampler{photos, settings.sampler},
       plan{state, settings.sample_budget, settings.max_rays},
       losses{},
       rays(step_rays),
@@ -73,16 +73,17 @@ Training::Training(const FieldModel& model, const Photos& photos, const Training
 
 void field_gradients(Context& context, const FieldModel& model, const Photos& photos,
                      const TrainingSettings& settings, TrainingState* state, AdamControl* control,
-                     TrainingRay* rays, float* gradients) {
-  const Training training(model, photos, settings, state, rays);
+                     TrainingRay* rays, float* gradients, RayFeedback* feedback) {
+  Training training(model, photos, settings, state, rays);
+  training.feedback = feedback;
   const StepSums* sums = fused_step(context, model, training, gradients);
   for_each(context, 1, FinishStep{training.plan, sums, control});
 }
 
-void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
+void field_draw_rays(Context& context, const Photos& photos, const SamplerSettings& settings,
                      const TrainingState* state, int max_rays, TrainingRay* rays) {
   validate(photos);
-  for_each(context, max_rays, DrawRay{{photos, seed}, state, 0, rays});
+  for_each(context, max_rays, DrawRay{{photos, settings}, state, 0, rays});
 }
 
 void field_trace_rays(Context& context, const FieldModel& model, const Photos& photos,

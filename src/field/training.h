@@ -9,19 +9,12 @@
 
 namespace raygrid {
 
-// What the backward pass needs of a ray. A dropped ray has a scale of zero.
-struct alignas(16) RayRecord {
-  Vec3 direction;
-  RayGradient gradient;
-  float scale;
-  RaySums total;
-};
-
 struct TracedRay {
   float transmittance = 1;
   RaySums sums{};
   int samples = 0;
   int last_step = 0;
+  RayTarget target{};
 };
 
 struct Training {
@@ -30,6 +23,7 @@ struct Training {
   StepPlan plan;
   Losses losses;
   TrainingRay* rays;
+  RayFeedback* feedback = nullptr;
   int sample_capacity;
   float min_transmittance;
   float camera_distance;
@@ -50,6 +44,12 @@ struct Training {
   template <class Lanes>
   [[nodiscard]] RAYGRID_HD LiveRay start(Lanes lanes, const TrainingRay& ray, int id) const {
     return field.start(lanes, load_vector(ray.origin), load_vector(ray.direction), ray.jitter, id);
+  }
+
+  [[nodiscard]] RAYGRID_HD TracedRay open(int id) const {
+    const TrainingRay& ray = rays[id];
+    const Vec3 gain = ShownPixel(sampler.photos, ray, {}, 0).gain;
+    return {.target = {load_vector(ray.target) / gain, ray.depth, ray.depth_weight}};
   }
 
   // Adds each lane's sample to the ray. `index` is the ray's place among the live ones, and a lane
@@ -73,8 +73,11 @@ struct Training {
     const Vec3 colour =
         traced.sums.colour +
         Vec3{running_sum(lanes, own.x), running_sum(lanes, own.y), running_sum(lanes, own.z)};
-    sample.so_far = {colour, add_moments(lanes, traced.sums.moments, sample.weight, sample.position,
-                                         field.step)};
+    const float own_cost = sample.weight * losses.cost_of(loss_context(), sample, traced.target);
+    const float cost = traced.sums.cost + running_sum(lanes, own_cost);
+    sample.so_far = {
+        colour, add_moments(lanes, traced.sums.moments, sample.weight, sample.position, field.step),
+        cost};
     // The totals are the last real sample's own sums, so that what lies behind it is exactly zero.
     const int taken = lanes.count(counts);
     const int last = taken - 1;
@@ -83,7 +86,8 @@ struct Training {
     traced.transmittance = lanes.from(last, passage.after);
     traced.sums = {
         {lanes.from(last, colour.x), lanes.from(last, colour.y), lanes.from(last, colour.z)},
-        moments_from(lanes, last, sample.so_far.moments)};
+        moments_from(lanes, last, sample.so_far.moments),
+        lanes.from(last, cost)};
     return sample;
   }
 
@@ -107,7 +111,14 @@ struct Training {
     sums.dropped_rays += kept ? 0 : 1;
     sums.loss += kept ? loss : 0;
     sums.squared_error += kept ? dot(pixel.error, pixel.error) / 3 : 0;
-    return {load_vector(ray.direction), gradient, kept ? plan.state->loss_scale : 0, traced.sums};
+    if (feedback != nullptr) {
+      RayFeedback found{};
+      store_vector(found.shown, pixel.shown);
+      store_vector(found.error, pixel.error);
+      feedback[live.id] = found;
+    }
+    const float scale = kept ? plan.state->loss_scale : 0;
+    return {load_vector(ray.view), gradient, scale, traced.sums, traced.target};
   }
 
   // Adds a closed ray to its photo's exposure sums, through add(sum, term).
@@ -125,7 +136,8 @@ struct Training {
       // step would be too short.
       const float error = pixel.error[channel];
       const float shown = pixel.shown[channel];
-      const float cut = losses.huber_delta / greater(std::abs(error), losses.huber_delta);
+      const float cut =
+          ray.weight * losses.huber_delta / greater(std::abs(error), losses.huber_delta);
       add(exposure.slope + channel, (2.0F / 3) * cut * error * shown);
       add(exposure.curvature + channel, (2.0F / 3) * cut * shown * shown);
     }
@@ -137,17 +149,19 @@ struct Training {
     if (sample.ray < 0 || ray.scale == 0) return {};
     const RayGradient& by_ray = ray.gradient;
     SampleGradient gradient{
-        dot(by_ray.colour, sample.colour) + by_ray.opacity,
+        dot(by_ray.colour, sample.colour) + by_ray.opacity +
+            losses.cost_of(loss_context(), sample, ray.target),
         dot(by_ray.colour, ray.total.colour - sample.so_far.colour) +
-            by_ray.opacity * (ray.total.moments.weight - sample.so_far.moments.weight),
-        0};
-    losses.of_sample(loss_context(), sample, ray.total, gradient);
+            by_ray.opacity * (ray.total.moments.weight - sample.so_far.moments.weight) +
+            (ray.total.cost - sample.so_far.cost),
+        0, by_ray.colour};
+    losses.of_sample(loss_context(), sample, ray, gradient);
     const float reached = lesser(sample.distance / damping_distance, 1.0F);
     const float damped = ray.scale * reached * reached;
     const Vec3 sigmoid_slope = sample.colour * (sample.colour * -1.0F + 1.0F);
     const float through_weights =
         optical_depth_gradient(sample.transmittance_after, gradient.weight, gradient.later);
-    return {by_ray.colour * sigmoid_slope * (sample.weight * damped),
+    return {gradient.colour * sigmoid_slope * (sample.weight * damped),
             (through_weights * damped + gradient.optical_depth * ray.scale) * sample.optical_depth};
   }
 };

@@ -2,7 +2,7 @@
 // bit for bit on the same number of threads.
 #include "common/cpu.h"
 #include "field/network_cpu.h"
-#include "field/training.h"
+#include "field/ray_gradient.h"
 
 namespace raygrid {
 namespace {
@@ -34,7 +34,12 @@ class Share {
         static_cast<void>(training_.close(ray, TracedRay{}, true, sums_));
       }
     }
-    std::vector<TracedRay> traced(live_.size());
+    std::vector<TracedRay> traced;
+    traced.reserve(live_.size());
+    for (const LiveRay& ray : live_) traced.push_back(training_.open(ray.id));
+    const auto view_of = [&](const LiveRay& ray) {
+      return load_vector(training_.rays[ray.id].view);
+    };
     std::vector<uint8_t> fits(live_.size(), 1);
     const auto absorb = [&](int ray, int step, const SamplePlace& place, int row) {
       const SampleRecord record = training_.absorb(SingleLane{}, traced[ray], ray, true,
@@ -51,7 +56,7 @@ class Share {
       return !training_.is_opaque(traced[ray]);
     };
     with_simd([&]<int Bytes>(Constant<Bytes>) {
-      trace_rays<Bytes>(batch_, live_.data(), static_cast<int>(live_.size()), absorb);
+      trace_rays<Bytes>(batch_, live_.data(), static_cast<int>(live_.size()), view_of, absorb);
     });
     for (size_t i = 0; i < live_.size(); ++i) {
       records_.push_back(training_.close(live_[i], traced[i], fits[i] != 0, sums_));
@@ -94,7 +99,7 @@ class Share {
     for (int i = 0; i < count; ++i) {
       const RayRecord& ray = records_[samples[i].record.ray];
       std::copy_n(samples[i].features, Net::kEncoded, batch_.features(i));
-      encode_direction(ray.direction, batch_.view_features(i));
+      encode_direction(ray.view, batch_.view_features(i));
       const RawSample gradient = training_.raw_gradient(samples[i].record, ray);
       store_vector(gradients_.back()[i], gradient.colour);
       density_gradients[i] = gradient.density;
@@ -124,7 +129,20 @@ class Share {
       }
       // Anything not finite upstream reaches every feature.
       if (!is_finite(gradient[0])) sums_.overflowed = 1;
+      if (training_.feedback != nullptr) add_to_ray(samples[i].record, out, first_slot + i);
     }
+  }
+
+  void add_to_ray(const SampleRecord& sample, const FeatureGradients<float>& features, int slot) {
+    const RayRecord& ray = records_[sample.ray];
+    if (ray.scale == 0) return;
+    const int id = live_[sample.ray].id;
+    const Vec3 gradient = position_gradient(training_, Net::kLevels, batch_.network.table, features,
+                                            slot, sample, ray, id);
+    RayFeedback& feedback = training_.feedback[id];
+    store_vector(feedback.by_origin, load_vector(feedback.by_origin) + gradient);
+    store_vector(feedback.by_direction,
+                 load_vector(feedback.by_direction) + gradient * sample.distance);
   }
 
   const Training& training_;

@@ -1,4 +1,5 @@
 // Draws and traces a step's rays.
+#include "field/ray_gradient.h"
 #include "field/training.cuh"
 
 namespace raygrid {
@@ -130,9 +131,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   for (auto index = static_cast<int>(thread_index() / kWarpSize); index < live_count;) {
     const LiveRay ray = buffers.live_rays[index];
-    if (side == 0) store_view(samples.rows[lanes.rank()].view, field.direction(ray.walk));
+    if (side == 0)
+      store_view(samples.rows[lanes.rank()].view, load_vector(training.rays[ray.id].view));
     SampleQueue queue(memory.queues[warp_index()], ray.step);
-    TracedRay traced;
+    TracedRay traced = training.open(ray.id);
     bool fits = true;
     while (!training.is_opaque(traced)) {
       const int count = queue.fill(field.marcher, ray.walk);
@@ -170,6 +172,38 @@ __global__ void __launch_bounds__(kThreads, 2)
   publish(sums, &buffers.counters->sums);
 }
 
+// Adds each run of 16 samples to its ray's gradient.
+template <class Net>
+__global__ void __launch_bounds__(kThreads)
+    ray_gradient_kernel(const __grid_constant__ Training training, const Half* table,
+                        const __grid_constant__ StepBuffers buffers) {
+  const auto slot = static_cast<int>(thread_index());
+  const int used = lesser(buffers.counters->sums.samples, buffers.gradients.capacity);
+  if (slot - lane_index() >= used) return;
+  const WarpLanes<kTile> lanes;
+  const int index = slot < used ? buffers.samples[slot].ray : -1;
+  const float scale = index < 0 ? 0 : buffers.ray_records[index].scale;
+  const int id = index < 0 ? 0 : buffers.live_rays[index].id;
+  Vec3 gradient{};
+  float distance = 0;
+  if (scale != 0) {
+    distance = buffers.samples[slot].distance;
+    gradient = position_gradient(training, Net::kLevels, table, buffers.gradients, slot,
+                                 buffers.samples[slot], buffers.ray_records[index], id);
+  }
+  RayFeedback& feedback = training.feedback[id];
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    const float by_origin = group_sum(lanes, gradient[axis]);
+    const float by_direction = group_sum(lanes, gradient[axis] * distance);
+    // The first of a run is never padding.
+    if (lanes.rank() == 0 && scale != 0) {
+      atomicAdd(feedback.by_origin + axis, by_origin);
+      atomicAdd(feedback.by_direction + axis, by_direction);
+    }
+  }
+}
+
 }  // namespace
 
 const StepSums* fused_step_cuda(Context& context, const FieldModel& model, const Training& training,
@@ -195,6 +229,10 @@ const StepSums* fused_step_cuda(Context& context, const FieldModel& model, const
            training, network, buffers);
     if (gradients == nullptr) return;
     networks_backward(context, model.config, training, network.weights, buffers, gradients);
+    if (training.feedback != nullptr) {
+      launch(context, ray_gradient_kernel<Net>, {divide_up(capacity, kThreads), kThreads}, training,
+             static_cast<const Half*>(model.half_table), buffers);
+    }
     buffers.gradients.scatter(context, model, &buffers.counters->sums.samples, gradients);
   });
   return &buffers.counters->sums;

@@ -53,10 +53,12 @@ def oracle_step(field, rays, settings, gains, step, loss_scale=None):
     """The loss, and the gradients by name. With a `loss_scale`, they are rounded as on CUDA."""
     parameters, gains = exact_parameters(field), exact(gains)
     scale = loss_scale and loss_scale * int(rays["kept"].sum())
+    moves = [exact(torch.zeros(int(rays["kept"].sum()), 3)) for _ in range(2)]
     with _in_float16(scale) if scale else nullcontext():
-        loss = reference.field_loss(field, parameters, rays, settings, gains, step)
+        loss = reference.field_loss(field, parameters, rays, settings, gains, step, *moves)
     loss.backward()
     gradients = {name: value.grad for name, value in parameters.items()}
+    gradients |= {"by_origin": moves[0].grad, "by_direction": moves[1].grad}
     return loss.item(), gradients | {"log_gains": gains.grad * gains.detach()}
 
 

@@ -59,6 +59,7 @@ def _summary(capture: Capture) -> Iterator[str]:
     yield f"fisheye: {share(camera.fisheye for camera in cameras)}"
     yield f"alpha: {share(frame.has_alpha for frame in frames)}"
     yield f"masks: {share(frame.is_masked for frame in frames)}"
+    yield f"depth images: {share(frame.depth for frame in frames)}"
     yield f"turned by EXIF: {share(frame.orientation != 1 for frame in frames)}"
     if ranges := [frame.depth_range for frame in frames if frame.depth_range]:
         near, far = map(statistics.median, zip(*ranges, strict=True))

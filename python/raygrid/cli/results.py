@@ -141,6 +141,9 @@ def render(
         chosen = _choose_cameras(checkpoint, cameras or views, frames, orbit_count)
         with explaining_memory(run, "the meshes", "try a smaller --mesh"):
             stage = _stage(checkpoint, _load_meshes(checkpoint, mesh, mesh_at, mesh_size, mesh_up))
+    # Flights keep one exposure, so that they do not flicker.
+    if views in (Views.test, Views.train):
+        stage = checkpoint.as_photographed(stage)
     with work_display("rendering", ranks.is_first) as show:
         written = nerf.render_views(
             stage,
@@ -189,15 +192,25 @@ def export(
         bool, typer.Option("--upright", help="Stand it on the origin, for Blender and the like.")
     ] = False,
     field: options.OwnField = None,
+    cameras: Annotated[
+        bool, typer.Option("--cameras", help="The refined cameras instead, as a transforms file.")
+    ] = False,
 ) -> None:
     """Write a run's surface as a coloured mesh or point cloud, in the capture's coordinates."""
     if launched_rank() > 0:
         return
-    out = out or checkpoint_path(run).parent / ("points.ply" if points else "mesh.ply")
+    if cameras and (points or resolution or bounds or closed or upright):
+        raise ValueError("--cameras writes no surface, so it takes only --out and --overwrite")
+    name = "cameras.json" if cameras else "points.ply" if points else "mesh.ply"
+    out = out or checkpoint_path(run).parent / name
     with explaining_memory(run, "the field", _OTHER_DEVICE):
         checkpoint = nerf.load_checkpoint(
             run, choose_device(device), field=options.load_own_field(field)
         )
+    if cameras:
+        count = nerf.save_refined_cameras(checkpoint, out, overwrite=overwrite)
+        say(f"{count} cameras are in {out}")
+        return
     with claim_mesh_file(out, overwrite) as output, work_display("finding the surface") as show:
         least = _VERTEX_BYTES * (resolution or 64) ** 2
         output.require_room(least, least)

@@ -13,6 +13,7 @@ from raygrid.nerf.geometry.surface import extract_mesh
 from raygrid.nerf.geometry.upright import UprightFrame, upright_frame
 from raygrid.nerf.model import _fakes  # noqa: F401
 from raygrid.nerf.model.base import Field, Render
+from raygrid.nerf.model.calibration import Calibration
 from raygrid.nerf.model.config import FieldConfig, FieldLayout
 from raygrid.nerf.model.field import RadianceField
 from raygrid.nerf.model.mesh import Mesh
@@ -23,6 +24,7 @@ from raygrid.nerf.render.output import render_views
 from raygrid.nerf.render.staging import Stage
 from raygrid.nerf.runs.checkpoint import Checkpoint, load_checkpoint
 from raygrid.nerf.runs.evaluation import evaluate, load_field
+from raygrid.nerf.runs.refined_cameras import save_refined_cameras
 from raygrid.nerf.runs.saving import Progress
 from raygrid.nerf.runs.training import Run, train
 from raygrid.nerf.runtime.errors import CaptureError, CaptureWarning, CheckpointError, RaygridError
@@ -34,6 +36,7 @@ from raygrid.nerf.viewer import Viewer
 
 __all__ = [
     "Batch",
+    "Calibration",
     "Capture",
     "CaptureError",
     "CaptureWarning",
@@ -73,6 +76,7 @@ __all__ = [
     "read_cameras",
     "render_views",
     "save_mesh",
+    "save_refined_cameras",
     "surface_normals",
     "train",
     "up_direction",

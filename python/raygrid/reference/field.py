@@ -10,7 +10,7 @@ from torch import Tensor
 from raygrid._core.structs import Structs
 from raygrid.reference.encoding import grid_encode, spherical_harmonics
 from raygrid.reference.learning import mlp
-from raygrid.reference.losses import StepRays, step_loss
+from raygrid.reference.losses import step_loss, step_rays
 from raygrid.reference.rays import camera_rays, contract, march
 from raygrid.reference.volume import composite
 from raygrid.rendering.camera import Camera
@@ -72,6 +72,8 @@ def field_loss(
     settings: "Settings",
     gains: Tensor,
     step: int,
+    origin_shifts: Tensor | float = 0.0,
+    direction_shifts: Tensor | float = 0.0,
 ) -> Tensor:
     """The mean loss of a step's kept rays. The clearing term adds to its gradient alone.
 
@@ -82,18 +84,22 @@ def field_loss(
         settings: the terms' weights.
         gains: [photos, 3]: the photos' exposures.
         step: the steps taken before this one.
+        origin_shifts: [kept rays, 3]: zeros, for the gradient by the origins.
+        direction_shifts: the same for the directions.
     """
     rays, like = rays.rows(rays["kept"] == 1), parameters["grid.table"]
-    origins, directions, jitter, background, target = (
-        rays[name].to(like) for name in ("origin", "direction", "jitter", "background", "target")
+    origins, directions, jitter, views = (
+        rays[name].to(like) for name in ("origin", "direction", "jitter", "view")
     )
-    samples, *where = _march(field, origins, directions, jitter)
+    samples = _march(field, origins, directions, jitter)[0]
+    positions = samples.positions(origins + origin_shifts, directions + direction_shifts)
+    where = positions, samples.per_sample(views)
     with torch.no_grad():  # Hidden samples count for nothing, and most are hidden.
         blend = composite(samples, *field_values(field, parameters, *where))
     visible = blend.transmittance >= settings.min_transmittance
     values = field_values(field, parameters, *(part[visible] for part in where))
     kept = torch.ones(len(rays), dtype=torch.bool, device=like.device)
-    known = StepRays(background, target, gains[rays["photo"].to(like.device)], kept)
+    known = step_rays(rays, gains, kept, like)
     loss = step_loss(
         field.layout, settings, like.new_tensor(step), known, samples.select(visible), values
     )

@@ -11,6 +11,7 @@ from step_oracle import exact_parameters, expected_step, flat, last_rays, step_g
 
 from raygrid import nerf, reference
 from raygrid.nerf.data import demo
+from raygrid.nerf.data.depth_maps import DepthMap
 from raygrid.nerf.data.photos import over_background
 from raygrid.nerf.model import base
 from raygrid.nerf.runs.scoring import score_field
@@ -25,6 +26,13 @@ SETTINGS = nerf.Settings(
     cone=1 / 64,
     warmup_steps=16,
     clearing_weight=0.02,
+    view_noise=0.1,
+    smooth_weight=4.0,
+    sample_colour_weight=0.05,
+    depth_weight=0.02,
+    pose_rate=0,
+    lens_rate=0,
+    pixel_jitter=0,
 )
 RENDER_TOLERANCE = {"cpu": 4e-4, "cuda": 3e-3}
 
@@ -48,8 +56,14 @@ def fork(trained, extra_loss=None, **changes):
     """A trainer at the same point, whose steps leave the shared one alone."""
     _, photos, trainer = trained
     field, settings = copy.deepcopy(trainer.field), replace(SETTINGS, **changes)
-    twin = nerf.Trainer(photos, trainer.device, settings, field, extra_loss=extra_loss)
+    distances = 2.5 + 2 * torch.rand(len(photos), 5, 7, generator=torch.Generator().manual_seed(0))
+    depth = [
+        None,
+        *(DepthMap(cells * (cells > 3), bool(cells[0, 0] > 3.5)) for cells in distances[1:]),
+    ]
+    twin = nerf.Trainer(photos, trainer.device, settings, field, extra_loss=extra_loss, depth=depth)
     twin.restore(trainer.state, 0.0)
+    twin.work.photos.vignetting.copy_(torch.tensor([0.05, -0.8, 0.3]))
     return twin
 
 
@@ -57,12 +71,15 @@ def check_step(trainer, device):
     exposures, before = trainer.work.exposures.table, trainer.statistics()
     exposures["gain"].copy_(0.7 + 0.7 * torch.rand(len(exposures), 3))
     exposures["slope"].zero_()
-    trainer.compute_gradients()
+    trainer.compute_gradients(with_feedback=True)
     statistics, rays = trainer.statistics(), last_rays(trainer)
     step = trainer.settings, exposures["gain"], before.step, before.loss_scale
     loss, gradients, tolerances = expected_step(trainer.field, rays, *step, device)
     assert statistics.loss == pytest.approx(loss, rel=RENDER_TOLERANCE[device])
     found = step_gradients(trainer) | {"log_gains": exposures["slope"] / rays["kept"].sum()}
+    kept = rays["kept"] == 1
+    for name in ("by_origin", "by_direction"):
+        found[name] = trainer.work.feedback[name][: len(rays)].cpu()[kept] / kept.sum()
     for name, expected in gradients.items():
         assert_near(found[name], expected, tolerances[name])
     return statistics, rays
@@ -78,9 +95,10 @@ def test_both_engines_take_the_same_step(trained, device):
     fused, autograd = fork(trained), fork(trained, lambda batch: 0 * batch.depth.mean())
     assert isinstance(autograd.engine, AutogradEngine)
     for _ in range(4):  # On a GPU, the later ones are replayed from graphs.
-        autograd.compute_gradients()
+        autograd.compute_gradients(with_feedback=True)
         autograd.work.parameters.gradients.zero_()
         autograd.restore(fused.state, 0.0)
+    autograd.work.photos.vignetting.copy_(fused.work.photos.vignetting)
     results = []
     for trainer in (fused, autograd):
         torch.manual_seed(0)

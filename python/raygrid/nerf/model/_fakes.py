@@ -11,6 +11,7 @@ for _name in (
     "field_draw_rays",
     "field_trace_rays",
     "field_finish_step",
+    "field_add_to_calibration",
     "field_decay",
     "field_refit_exposures",
     "field_refresh_occupancy",

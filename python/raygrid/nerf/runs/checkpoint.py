@@ -12,14 +12,27 @@ from torch import Tensor
 
 from raygrid.encoding.grid_layout import GridLevel
 from raygrid.nerf.cameras.views import rolled
-from raygrid.nerf.model.base import Field
+from raygrid.nerf.model.base import Field, Renderer
+from raygrid.nerf.model.calibration import Calibration
 from raygrid.nerf.model.config import FieldConfig, FieldLayout
 from raygrid.nerf.model.field import RadianceField
 from raygrid.nerf.model.module_field import FieldSource, ModuleField, as_field
 from raygrid.nerf.model.space import SceneSpace
 from raygrid.nerf.runs import capture_link
 from raygrid.nerf.runs.migration import from_version_1
-from raygrid.nerf.runs.tensor_file import parse_entry, read_tensor_file, write_tensor_file
+from raygrid.nerf.runs.stored_cameras import (
+    LARGEST_LOG_GAIN,
+    calibration_from,
+    calibration_tensors,
+    camera_tensors,
+    cameras_from,
+)
+from raygrid.nerf.runs.tensor_file import (
+    parse_entry,
+    read_tensor_file,
+    require_tensor,
+    write_tensor_file,
+)
 from raygrid.nerf.runtime.devices import lacking_memory
 from raygrid.nerf.runtime.errors import CheckpointError
 from raygrid.nerf.training.schedule import Budget
@@ -29,7 +42,6 @@ from raygrid.rendering.camera import Camera
 FILE_NAME = "checkpoint.safetensors"
 _MAX_STEPS_ACROSS = 2**17
 _LONGEST_STEP = 256
-_LARGEST_LOG_GAIN = 4.0  # Twice what a fit can give.
 _DAMAGE = LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError
 
 
@@ -70,6 +82,7 @@ class Checkpoint:
             in format version 1 has none.
         test_photos: the same for the test views.
         left_out_photos: the same for views that contradicted the rest.
+        calibration: the refined cameras and their response. Format version 1 has none.
     """
 
     field: Field
@@ -81,6 +94,16 @@ class Checkpoint:
     train_photos: Sequence[str] = ()
     test_photos: Sequence[str] = ()
     left_out_photos: Sequence[str] = ()
+    calibration: Calibration | None = None
+
+    def as_photographed(self, scene: Renderer | None = None) -> Renderer:
+        """Renders the capture's own views as its camera took them: see `Calibration.applied_to`.
+
+        Args:
+            scene: the field, or a `Stage` around it.
+        """
+        scene = scene or self.field
+        return scene if self.calibration is None else self.calibration.applied_to(scene)
 
     @property
     def upright_cameras(self) -> list[Camera]:
@@ -107,12 +130,14 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     field, record = checkpoint.field, checkpoint.record
     groups = {
         "field": field_tensors(field),
-        "train": _camera_tensors(checkpoint.train_cameras),
-        "test": _camera_tensors(checkpoint.test_cameras),
+        "train": camera_tensors(checkpoint.train_cameras),
+        "test": camera_tensors(checkpoint.test_cameras),
         "training": checkpoint.state,
     }
     if any(checkpoint.train_turns):
         groups["train"]["turns"] = torch.tensor(checkpoint.train_turns, dtype=torch.uint8)
+    if checkpoint.calibration is not None:
+        groups["calibration"] = calibration_tensors(checkpoint.calibration)
     run = asdict(record)
     del run["settings"]["config"]
     run["capture"] = capture_link.portable_path(record.capture, path.parent)
@@ -152,8 +177,10 @@ def load_checkpoint(
         layout = _read_layout(parse_entry(metadata["config"]), tensors["field.occupancy"])
         if metadata["kind"] == "field":
             loaded: Field = _read_radiance_field(layout, _group(tensors, "field"))
-        cameras = _read_cameras(_group(tensors, "train")), _read_cameras(_group(tensors, "test"))
+        cameras = cameras_from(_group(tensors, "train")), cameras_from(_group(tensors, "test"))
         record = _read_record(parse_entry(metadata["run"]), layout.config, path.parent)
+        fitted = _group(tensors, "calibration")
+        calibration = calibration_from(fitted, cameras[0], layout.space) if fitted else None
         views = _read_turns_and_names(metadata, tensors, cameras)
     except _DAMAGE as error:
         raise _damaged(path, error) from None
@@ -172,7 +199,9 @@ def load_checkpoint(
             _check_state(state, loaded, len(cameras[0]))
     except _DAMAGE as error:
         raise _damaged(path, error) from None
-    return Checkpoint(loaded.to(device).eval(), cameras[0], cameras[1], record, state, *views)
+    return Checkpoint(
+        loaded.to(device).eval(), cameras[0], cameras[1], record, state, *views, calibration
+    )
 
 
 def _damaged(path: Path, error: Exception) -> Exception:
@@ -184,14 +213,6 @@ def _damaged(path: Path, error: Exception) -> Exception:
 
 def _group(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
     return {k.partition(".")[2]: t for k, t in tensors.items() if k.startswith(f"{group}.")}
-
-
-def _require(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    if (tensor.dtype, tensor.shape) != (dtype, shape):
-        raise ValueError(f"{name} is not {dtype} of shape {list(shape)}")
-    if tensor.is_floating_point() and not tensor.isfinite().all():
-        raise ValueError(f"{name} has a number that is not finite")
-    return tensor
 
 
 def _read_layout(values: dict[str, Any], occupancy: Tensor) -> FieldLayout:
@@ -208,7 +229,7 @@ def _read_layout(values: dict[str, Any], occupancy: Tensor) -> FieldLayout:
     }
     layout = FieldLayout(**values | parts)
     words = space.levels * math.ceil(layout.occupancy_resolution / 4) ** 3
-    _require("occupancy", occupancy, torch.int64, words)
+    require_tensor("occupancy", occupancy, torch.int64, words)
     # Rendering would seem to hang.
     extent = max(space.half_size) * 2.0**space.levels
     if extent > _MAX_STEPS_ACROSS * max(layout.step, layout.cone * extent):
@@ -222,7 +243,9 @@ def _read_radiance_field(layout: FieldLayout, tensors: dict[str, Tensor]) -> Rad
     # On "meta", a damaged config cannot ask for more memory than the file holds.
     field = RadianceField(layout, "meta")
     wanted = field.state_dict()
-    checked = {k: _require(k, tensors[k], like.dtype, *like.shape) for k, like in wanted.items()}
+    checked = {
+        k: require_tensor(k, tensors[k], like.dtype, *like.shape) for k, like in wanted.items()
+    }
     field.load_state_dict(checked, assign=True)
     return field
 
@@ -263,7 +286,9 @@ def _read_turns_and_names(
     metadata: dict[str, str], tensors: dict[str, Tensor], cameras: Sequence[list[Camera]]
 ) -> tuple[Sequence[int], Sequence[str], Sequence[str], Sequence[str]]:
     turns = tensors.get("train.turns")
-    quarters = () if turns is None else _require("turns", turns, torch.uint8, len(cameras[0])) % 4
+    quarters = (
+        () if turns is None else require_tensor("turns", turns, torch.uint8, len(cameras[0])) % 4
+    )
     photos = parse_entry(metadata.get("photos", "{}"))
     names = photos.get("train", ()), photos.get("test", ())
     for own, split in zip(names, cameras, strict=True):
@@ -281,14 +306,16 @@ def _check_state(state: dict[str, Tensor], field: Field, photos: int) -> None:
     if "exposure.gain" in state:
         shapes |= {f"exposure.{name}": (photos, 3) for name in ("gain", "slope", "curvature")}
     for name, shape in shapes.items():
-        _require(name, state[name], torch.float32, *shape)
+        require_tensor(name, state[name], torch.float32, *shape)
+    if not all(tensor.isfinite().all() for k, tensor in state.items() if k.startswith("cameras.")):
+        raise ValueError("its refined cameras have a number that is not finite")
     counters = "step", "ray_count", "skipped_steps"
-    step, ray_count, skipped = (int(_require(k, state[k], torch.int32)) for k in counters)
+    step, ray_count, skipped = (int(require_tensor(k, state[k], torch.int32)) for k in counters)
     squares = [state[k] for k in shapes if k.startswith(("second_moments.", "exposure.curvature"))]
     holds = 0 <= skipped <= step < 2**31 - 1 and ray_count > 0 and float(state["loss_scale"]) > 0
     holds = holds and not any((tensor < 0).any() for tensor in squares)
     gains = state.get("exposure.gain", torch.ones(1))
-    if not (holds and (gains.log().abs() < _LARGEST_LOG_GAIN).all()):
+    if not (holds and (gains.log().abs() < LARGEST_LOG_GAIN).all()):
         raise ValueError("its training state has an impossible number")
 
 
@@ -315,27 +342,3 @@ def _same_form(value: Any, default: Any) -> bool:
     if isinstance(default, float):
         return type(value) in (int, float)
     return type(value) is (int if default is None else type(default))
-
-
-def _camera_tensors(cameras: Sequence[Camera]) -> dict[str, Tensor]:
-    lenses = torch.tensor([camera.full_lens() for camera in cameras], dtype=torch.float64)
-    return {
-        "camera_to_world": torch.stack([camera.camera_to_world[:3] for camera in cameras]),
-        "size": torch.tensor([(camera.width, camera.height) for camera in cameras]),
-        "intrinsics": lenses[:, :4],
-        "distortion": lenses[:, 4:10],
-        "fisheye": torch.tensor([camera.fisheye for camera in cameras]),
-    }
-
-
-def _read_cameras(tensors: dict[str, Tensor]) -> list[Camera]:
-    poses = tensors["camera_to_world"]
-    if len(poses) == 0:
-        raise ValueError("it has no cameras")
-    columns = (tensors[name].tolist() for name in ("size", "intrinsics", "distortion", "fisheye"))
-    cameras = []
-    for pose, (width, height), lens, distortion, fisheye in zip(poses, *columns, strict=True):
-        fx, fy, cx, cy = lens
-        own = tuple(distortion[: 5 + bool(fisheye)])
-        cameras.append(Camera(pose, int(width), int(height), fx, fy, cx, cy, own, bool(fisheye)))
-    return cameras

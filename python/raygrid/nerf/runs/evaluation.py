@@ -12,7 +12,7 @@ from raygrid.nerf.model.base import WHITE, Field
 from raygrid.nerf.model.module_field import FieldSource
 from raygrid.nerf.runs.checkpoint import load_checkpoint
 from raygrid.nerf.runs.identity import photo_names, scored_views
-from raygrid.nerf.runs.scoring import PICTURE_NAMES, picture_bytes, score_field
+from raygrid.nerf.runs.scoring import PICTURE_NAMES, PREDICTED, picture_bytes, score_field
 from raygrid.nerf.runtime.devices import choose_device, explaining_memory
 from raygrid.nerf.runtime.errors import CaptureError
 from raygrid.nerf.runtime.outputs import claim_files
@@ -73,5 +73,8 @@ def evaluate(
             ranks.from_rank(0, lambda: output.require_room(picture_bytes(frames)))
         with explaining_memory(run, "test views of this size", "try another `device`"):
             names = photo_names(loaded, frames)
-            scores = score_field(checkpoint.field, frames, background, output, ranks, names)
-    return {"steps": record.steps, "held_out": record.held_out, **scores}
+            scores = score_field(
+                checkpoint.as_photographed(), frames, background, output, ranks, names
+            )
+    exposure = "mean" if checkpoint.calibration is None else PREDICTED
+    return {"steps": record.steps, "held_out": record.held_out, "exposure": exposure, **scores}

@@ -27,7 +27,7 @@ from raygrid.nerf.training.trainer import Trainer
 from raygrid.nerf.training.workspace import StepStatistics
 
 _AUTOSAVE_SECONDS = 120.0
-_CAMERA_BYTES, _HEADER_BYTES = 512, 2**14
+_CAMERA_BYTES, _HEADER_BYTES = 1024, 2**14
 _GO_ON, _SAVE, _STOP = range(3)
 
 
@@ -158,6 +158,18 @@ def _checkpoint(trainer: Trainer, capture: Capture, budget: Budget) -> Checkpoin
     )
     train_cameras, test_cameras = ([f.camera for f in s] for s in (capture.train, capture.test))
     turns = [frame.turns for frame in capture.train]
-    names = (photo_names(capture, s) for s in (capture.train, capture.test, capture.left_out))
+    train, test, left_out = (
+        photo_names(capture, s) for s in (capture.train, capture.test, capture.left_out)
+    )
     cameras = train_cameras, test_cameras
-    return Checkpoint(trainer.field, *cameras, record, trainer.state, turns, *names)
+    return Checkpoint(
+        trainer.field,
+        *cameras,
+        record,
+        trainer.state,
+        turns,
+        train,
+        test,
+        left_out,
+        trainer.calibration(),
+    )

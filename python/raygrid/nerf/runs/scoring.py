@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from raygrid.nerf.data.photos import Frame, over_background, read_mask, read_photo
-from raygrid.nerf.model.base import WHITE, Field, Render
+from raygrid.nerf.model.base import WHITE, Render, Renderer
 from raygrid.nerf.render.depth import shade_depth
 from raygrid.nerf.runtime.outputs import Output
 from raygrid.nerf.runtime.pictures import encode_png
 from raygrid.nerf.runtime.ranks import Ranks
 
 PICTURE_NAMES = r"[0-9]{3,}_.*_(render|photo|depth)\.png"
+PREDICTED = "predicted from the training views"
 _BYTES_A_PIXEL = 2
 _Scored = tuple[dict[str, Any], dict[str, bytes]]
 
@@ -49,7 +50,7 @@ def picture_bytes(frames: Sequence[Frame]) -> int:
 
 
 def score_field(
-    field: Field,
+    field: Renderer,
     frames: Sequence[Frame],
     background: Sequence[float] = WHITE,
     pictures: Output | None = None,

@@ -97,3 +97,11 @@ def _version(path: Path, metadata: dict[str, str]) -> int:
             f"{FORMAT_VERSION}: upgrade raygrid"
         )
     return int(version)
+
+
+def require_tensor(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    if (tensor.dtype, tensor.shape) != (dtype, shape):
+        raise ValueError(f"{name} is not {dtype} of shape {list(shape)}")
+    if tensor.is_floating_point() and not tensor.isfinite().all():
+        raise ValueError(f"{name} has a number that is not finite")
+    return tensor

@@ -11,15 +11,17 @@ import torch
 
 from raygrid.nerf.data.bad_photos import leave_out_bad_photos
 from raygrid.nerf.data.capture import Capture, load_capture
+from raygrid.nerf.data.depth_maps import depth_maps
 from raygrid.nerf.data.photos import PhotoSet, check_photo
 from raygrid.nerf.model.base import WHITE, Field
+from raygrid.nerf.model.calibration import Calibration
 from raygrid.nerf.model.module_field import FieldSource
 from raygrid.nerf.runs.capture_link import portable_path
 from raygrid.nerf.runs.checkpoint import Checkpoint, load_checkpoint
 from raygrid.nerf.runs.folder import claim_run
 from raygrid.nerf.runs.identity import photo_names, with_views_of
 from raygrid.nerf.runs.saving import Progress, checkpoint_bytes, train_and_save
-from raygrid.nerf.runs.scoring import score_field
+from raygrid.nerf.runs.scoring import PREDICTED, score_field
 from raygrid.nerf.runtime.devices import describe_device, explaining_memory
 from raygrid.nerf.runtime.errors import CaptureError, RaygridError
 from raygrid.nerf.runtime.ranks import Ranks, join_ranks
@@ -43,12 +45,14 @@ class Run:
         field: the trained field. Your own module is its `module`.
         capture: what it was trained on.
         metrics: what its metrics.json holds.
+        calibration: the refined cameras, and each photo's exposure.
     """
 
     folder: Path
     field: Field
     capture: Capture
     metrics: dict[str, Any]
+    calibration: Calibration
 
 
 def train(
@@ -118,8 +122,12 @@ def train(
             photos = _load_photos(loaded, ranks)
             if earlier is None:
                 loaded, photos = leave_out_bad_photos(loaded, photos, ranks)
+            with ranks.failing_together():
+                depth = depth_maps(loaded, photos.frames) if settings.depth_weight > 0 else []
         with explaining_memory(loaded.path, *_main_memory_use(settings, photos, ranks)):
-            trainer = Trainer(photos, ranks.device, settings, field, ranks, extra_loss=extra_loss)
+            trainer = Trainer(
+                photos, ranks.device, settings, field, ranks, extra_loss=extra_loss, depth=depth
+            )
             if earlier is not None:
                 trainer.restore(earlier.state, earlier.record.seconds)
             size = checkpoint_bytes(trainer, loaded)
@@ -132,12 +140,19 @@ def train(
                 on_start(trainer.field, loaded)
             train_and_save(trainer, loaded, budget, folder, on_progress)
         with explaining_memory(path, "test views of this size", _SMALLER_PHOTOS):
-            names, field = photo_names(loaded, loaded.test), trainer.field.eval()
-            scores = score_field(field, loaded.test, WHITE, folder.pictures, ranks, names)
+            names, calibration = photo_names(loaded, loaded.test), trainer.calibration()
+            scores = score_field(
+                calibration.applied_to(trainer.field.eval()),
+                loaded.test,
+                WHITE,
+                folder.pictures,
+                ranks,
+                names,
+            )
         metrics = ranks.from_rank(
             0, lambda: folder.save_metrics(_describe(trainer, loaded, path) | scores)
         )
-    return Run(path, trainer.field, loaded, metrics)
+    return Run(path, trainer.field, loaded, metrics, calibration)
 
 
 def _load_earlier(
@@ -200,4 +215,5 @@ def _describe(trainer: Trainer, capture: Capture, folder: Path) -> dict[str, Any
         "downscale": capture.downscale,
         "train_views": len(capture.train),
         "held_out": capture.held_out,
+        "exposure": PREDICTED,
     }

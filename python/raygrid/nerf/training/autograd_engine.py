@@ -17,7 +17,7 @@ from raygrid.nerf.training.batch import Batch, ExtraLoss
 from raygrid.nerf.training.fused_engine import FusedEngine
 from raygrid.nerf.training.graphs import capture_graph
 from raygrid.nerf.training.workspace import EMPTY_PERIOD, FULL_REFRESH_STEPS, Workspace
-from raygrid.reference.losses import StepRays, is_clipped, step_loss
+from raygrid.reference.losses import StepRays, is_clipped, step_loss, step_rays
 from raygrid.rendering import volume
 from raygrid.rendering.samples import Samples
 
@@ -36,9 +36,14 @@ class _Forward:
     inputs: dict[str, Tensor]
     """The parts of a `Batch` that have a row for each ray and no gradient."""
     samples: Samples
+    rays: dict[str, Tensor]
+    """What the RayFeedback's members are gradients by, if they are wanted."""
     outputs: dict[str, Tensor]
     leaves: dict[str, Tensor]
     """The outputs as the extra loss gets them. Their `grad` goes on to the backward pass."""
+
+
+_Graphs = tuple[torch.cuda.CUDAGraph, _Forward, torch.cuda.CUDAGraph]
 
 
 class AutogradEngine:
@@ -54,26 +59,28 @@ class AutogradEngine:
         self._on_gpu = work.field.device.type == "cuda"
         self._is_static = self._on_gpu and fused is not None
         self._sums = Structs.of("StepSums", work.field.device)
-        self._graphs: tuple[torch.cuda.CUDAGraph, _Forward, torch.cuda.CUDAGraph] | None = None
+        self._graphs: dict[bool, _Graphs] = {}
         self._gradients = work.parameters.by_name(work.parameters.gradients)
-        self._steps = self._skipped_in_a_row = self._skipped = 0
+        self._steps = {False: 0, True: 0}
+        self._skipped_in_a_row = self._skipped = 0
 
     @torch.enable_grad()
-    def compute_gradients(self) -> None:
+    def compute_gradients(self, with_feedback: bool) -> None:
         work, state = self._work, self._work.state.read()
         self._watch_for_overflow(state["skipped_steps"])
         count = min(max(state["ray_count"], 1), len(work.rays))
-        if self._is_static and self._steps == _DIRECT_STEPS:
-            self._capture()
-        self._steps += 1
-        if self._graphs is None:
-            forward = self._forward(len(work.rays) if self._is_static else count)
+        self._steps[with_feedback] += 1
+        if not self._is_static or self._steps[with_feedback] <= _DIRECT_STEPS:
+            forward = self._forward(len(work.rays) if self._is_static else count, with_feedback)
             self._add_extra_loss(forward, count, state["step"])
             self._backward(forward)
-        else:
-            self._graphs[0].replay()
-            self._add_extra_loss(self._graphs[1], count, state["step"])
-            self._graphs[2].replay()
+            return
+        if with_feedback not in self._graphs:
+            self._graphs[with_feedback] = self._capture(with_feedback)
+        forward_graph, forward, backward_graph = self._graphs[with_feedback]
+        forward_graph.replay()
+        self._add_extra_loss(forward, count, state["step"])
+        backward_graph.replay()
 
     def refresh_occupancy(self) -> None:
         if self._fused is not None:
@@ -97,16 +104,16 @@ class AutogradEngine:
                 "look for the cause in the field or the extra loss"
             )
 
-    def _capture(self) -> None:
+    def _capture(self, with_feedback: bool) -> _Graphs:
         device = self._work.field.device
         stream = torch.cuda.Stream(device)
         with capture_graph(stream) as forward_graph:
-            forward = self._forward(len(self._work.rays))
+            forward = self._forward(len(self._work.rays), with_feedback)
         with capture_graph(stream, forward_graph) as backward_graph:
             self._backward(forward)
         # Autograd's own graph would tie the parameters to the capture's stream.
-        forward = replace(forward, loss=forward.loss.detach(), outputs={})
-        self._graphs = forward_graph, forward, backward_graph
+        forward = replace(forward, loss=forward.loss.detach(), outputs={}, rays={})
+        return forward_graph, forward, backward_graph
 
     def _draw(self, count: int) -> tuple[Structs, Tensor, Tensor, Samples]:
         work, field, layout = self._work, self._work.field, self._work.field.layout
@@ -132,19 +139,16 @@ class AutogradEngine:
             )
         return rays, origins, directions, samples
 
-    def _forward(self, count: int) -> _Forward:
+    def _forward(self, count: int, with_feedback: bool) -> _Forward:
         work, field, space = self._work, self._work.field, self._work.field.space
         rays, origins, directions, samples = self._draw(count)
+        moving = {"by_origin": origins, "by_direction": directions}
+        moving = {name: t.detach().requires_grad_(with_feedback) for name, t in moving.items()}
         with torch.autocast("cuda", torch.float16, self._is_static, cache_enabled=False):
-            where = samples.positions(origins, directions), samples.per_sample(directions)
+            where = samples.positions(*moving.values()), samples.per_sample(rays["view"])
             density, colour = field.evaluate(*where)
         kept, photo = (rays["kept"] != 0) & ~samples.dropped, rays["photo"].long()
-        known = StepRays(
-            rays["background"].clone(),
-            rays["target"].clone(),
-            work.exposures.own["gain"][photo],
-            kept,
-        )
+        known = step_rays(rays, work.exposures.own["gain"], kept, origins)
         step = work.state["step"][0].float()
         loss = step_loss(
             field.layout, work.settings, step, known, samples, (density, colour), volume
@@ -161,8 +165,12 @@ class AutogradEngine:
             self._sums["squared_error"].copy_(error.square().sum() / 3)
             self._add_to_exposures(photo, known, loss.blend.values, error)
         forward = _Forward(
-            loss.total, work.state["loss_scale"][0].clone(), kept_count, {}, samples, {}, {}
+            loss.total, work.state["loss_scale"][0].clone(), kept_count, {}, samples, {}, {}, {}
         )
+        if with_feedback:
+            forward.rays = moving
+            work.feedback["shown"][:count] = loss.blend.values.detach() * known.gain
+            work.feedback["error"][:count] = loss.error
         if self._extra_loss is None:
             return forward
         forward.inputs = {
@@ -192,7 +200,7 @@ class AutogradEngine:
     ) -> None:
         """As `Training::add_to_exposure` does."""
         delta, shown = self._work.settings.huber_delta, colour * rays.gain
-        counts = rays.kept[:, None] & ~is_clipped(rays.target)
+        counts = (rays.kept * rays.weight)[:, None] * ~is_clipped(rays.target)
         slope = shown * counts * (2 / 3 * delta) / error.abs().clamp_min(delta)
         table = self._work.exposures.own
         if self._is_static:
@@ -241,11 +249,14 @@ class AutogradEngine:
         roots = [(forward.loss, forward.loss_scale)]
         roots += [(output, forward.leaves[name].grad) for name, output in forward.outputs.items()]  # type: ignore[misc]
         outputs, incoming = zip(*(root for root in roots if root[0].requires_grad), strict=True)
-        inputs = list(parameters.named.values())
+        inputs = [*parameters.named.values(), *forward.rays.values()]
         found = torch.autograd.grad(outputs, inputs, incoming, allow_unused=True)
-        for total, gradient in zip(self._gradients.values(), found, strict=True):
+        for total, gradient in zip(self._gradients.values(), found, strict=False):
             if gradient is not None:
                 total.add_(gradient)
+        for name, gradient in zip(forward.rays, found[len(self._gradients) :], strict=True):
+            rows = work.feedback[name][: len(forward.rays[name])]
+            rows[:] = 0 if gradient is None else gradient / forward.loss_scale
         self._sums["overflowed"].copy_(~parameters.gradients.sum().isfinite())
         ops.field_finish_step(
             sums=self._sums.data,

@@ -18,13 +18,14 @@ class FusedEngine:
         )
         self._field_arguments = field.native_arguments(parameters.before(_TABLE), half_table)
 
-    def compute_gradients(self) -> None:
+    def compute_gradients(self, with_feedback: bool) -> None:
         work = self._work
         ops.field_gradients(
             **self._step_arguments(),
             control=work.control.data,
             gradients=work.parameters.gradients[: self._parameter_count],
             exposures=work.exposures.own.data,
+            feedback=work.feedback.data if with_feedback else None,
         )
 
     def trace_rays(self) -> None:

@@ -45,6 +45,7 @@ class ResidentPhotos:
     ) -> None:
         self._photos, self._pixels_a_step = photos, pixels_a_step
         self.cameras = torch.tensor([space.camera_row(c) for c in photos.cameras]).to(device)
+        self.vignetting = torch.zeros(len(photos), 3, device=device)
         self.stride = _least_stride(photos, limit)
         self._swaps: int | None = None
         if self.stride == 1:
@@ -62,7 +63,8 @@ class ResidentPhotos:
     @property
     def arguments(self) -> dict[str, Tensor]:
         """For the native operators."""
-        return {"cameras": self.cameras, "photo_rows": self.rows.data, "pixels": self.pixels}
+        lenses = {"cameras": self.cameras, "vignetting": self.vignetting}
+        return lenses | {"photo_rows": self.rows.data, "pixels": self.pixels}
 
     def rotate(self, step: int) -> None:
         """Queues the copies that are due by `step`. What is held depends on that alone, so a
@@ -84,13 +86,13 @@ class ResidentPhotos:
         share = photo[first_row::stride]
         height, width = share.shape[:2]
         first = self._firsts[index]
-        _send(share, self.pixels[first : first + height * width].view(share.shape))
+        send(share, self.pixels[first : first + height * width].view(share.shape))
         held = {"width": width, "count": height, "first_row": first_row, "row_stride": stride}
         rows = Structs.of("PhotoRows", "cpu", first_pixel=first, **held)
-        _send(rows.data[0], self.rows.data[index])
+        send(rows.data[0], self.rows.data[index])
 
 
-def _send(values: Tensor, target: Tensor) -> None:
+def send(values: Tensor, target: Tensor) -> None:
     """Copies in stream order without waiting. PyTorch keeps a pinned block until its copy ends."""
     if target.is_cuda:
         values = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)

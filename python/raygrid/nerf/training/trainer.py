@@ -1,7 +1,7 @@
 """Drives an engine's training steps to a budget of steps or seconds."""
 
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 
 import torch
@@ -9,19 +9,24 @@ from torch import Tensor
 
 from raygrid._core.structs import Structs
 from raygrid.nerf.data.bounds import clear_distance, fit_space
+from raygrid.nerf.data.depth_maps import DepthMap
 from raygrid.nerf.data.photos import PhotoSet
 from raygrid.nerf.model.base import Field
+from raygrid.nerf.model.calibration import Calibration
 from raygrid.nerf.model.field import RadianceField
 from raygrid.nerf.model.module_field import FieldSource, as_field
 from raygrid.nerf.runtime.ranks import Ranks
 from raygrid.nerf.training.autograd_engine import AutogradEngine
 from raygrid.nerf.training.batch import ExtraLoss
+from raygrid.nerf.training.camera_fit import CameraFit
 from raygrid.nerf.training.exposure import EXPOSURE_MEMBERS, Exposures
 from raygrid.nerf.training.fused_engine import FusedEngine
 from raygrid.nerf.training.graphs import RoundsInFlight, capture_graph
 from raygrid.nerf.training.parameters import FlatParameters
+from raygrid.nerf.training.refinement import Refinement
 from raygrid.nerf.training.replicas import GradientExchange, PooledPhotos
 from raygrid.nerf.training.residency import ResidentPhotos, room_for_photos
+from raygrid.nerf.training.resident_depth import depth_arguments
 from raygrid.nerf.training.schedule import Budget, learning_rate_at, warm_up_share
 from raygrid.nerf.training.settings import Settings, plan_layout, samples_a_step
 from raygrid.nerf.training.workspace import ROUND_STEPS, StepStatistics, Workspace
@@ -44,6 +49,7 @@ class Trainer:
             `FieldLayout`. `ModuleField` says what a module must do. It is trained in place.
         ranks: the processes that train one field together.
         extra_loss: takes each step's `Batch`, and gives a number to add to the loss.
+        depth: each photo's depth map, as `depth_maps` gives them.
     """
 
     def __init__(
@@ -55,6 +61,7 @@ class Trainer:
         ranks: Ranks | None = None,
         *,
         extra_loss: ExtraLoss | None = None,
+        depth: Sequence[DepthMap | None] = (),
     ) -> None:
         settings = settings or Settings()
         self.device = device = torch.device(device)
@@ -82,10 +89,17 @@ class Trainer:
             state=Structs.of("TrainingState", device, ray_count=ray_count, loss_scale=128.0),
             control=Structs.of("AdamControl", device),
             rays=Structs.of("TrainingRay", device, max(budget // 2, 64)),
+            feedback=Structs.of("RayFeedback", device, max(budget // 2, 64)),
+            depth=depth_arguments(
+                depth, photos.cameras, layout.space.scale, settings.point_weight, device
+            ),
             seed=(settings.seed + ranks.rank * _RANK_SEED_STRIDE) % 2**63,
             sample_budget=budget,
             # Room for the count's noise, and for one ray of any likely length.
             sample_capacity=budget + budget // 4 + 4096,
+        )
+        self.refinement = Refinement(
+            work, CameraFit(pooled.cameras, layout.space), list(own_rows), ranks
         )
         fused = None if built_in is None else FusedEngine(work, built_in)
         self.engine = fused if fused and not extra_loss else AutogradEngine(work, extra_loss, fused)
@@ -147,6 +161,7 @@ class Trainer:
             **{f"first_moments.{name}": moments for name, moments in first.items()},
             **{f"second_moments.{name}": moments for name, moments in second.items()},
             **{f"exposure.{name}": work.exposures.table[name] for name in EXPOSURE_MEMBERS},
+            **{f"cameras.{name}": tensor for name, tensor in self.refinement.state.items()},
             "occupancy_density": work.occupancy_density,
         }
 
@@ -158,10 +173,12 @@ class Trainer:
             seconds: the time that it had spent.
         """
         for name, tensor in self.state.items():
-            # Exposures may be absent or of other photos, and are soon fitted afresh.
+            # The photos' own numbers may be absent or of other photos, and are fitted afresh.
             suits = name in state and state[name].shape == tensor.shape
-            if not name.startswith("exposure.") or (suits and self.settings.exposure_rate > 0):
+            is_wanted = self.settings.exposure_rate > 0 or not name.startswith("exposure.")
+            if not name.startswith(("exposure.", "cameras.")) or (suits and is_wanted):
                 tensor.copy_(state[name])
+        self.refinement.share_out()
         self.work.exposures.share_out()
         self.steps, self.seconds = self.statistics().step, seconds
 
@@ -169,15 +186,31 @@ class Trainer:
         """The counts and the loss after the last step. This waits for the device."""
         return StepStatistics(**self.work.state.read())
 
-    def compute_gradients(self) -> None:
-        """The first half of a step."""
-        self.engine.compute_gradients()
+    def calibration(self) -> Calibration:
+        """What has been found out about the cameras. This waits for the device."""
+        fit, space = self.refinement.fit, self.field.space
+        gains = self.work.exposures.table["gain"].to("cpu", copy=True)
+        vignetting = torch.from_numpy(fit.vignetting()).float()
+        distance = space.camera_distance * space.scale
+        return Calibration(fit.stated, fit.cameras(), gains, vignetting, distance)
+
+    def compute_gradients(self, with_feedback: bool = False) -> None:
+        """The first half of a step.
+
+        Args:
+            with_feedback: also finds the gradient by each ray, to refine the cameras with.
+        """
+        self.engine.compute_gradients(with_feedback)
+        if with_feedback:
+            self.refinement.add_step()
         if self._exchange is not None:
             self._exchange.combine(self.work.control, self.work.state)
 
     def apply_gradients(self) -> None:
         """The second half of a step."""
-        self.work.parameters.adam_step(self.work.control, self.settings.betas)
+        self.work.parameters.adam_step(
+            self.work.control, self.settings.betas, self.settings.epsilon
+        )
 
     def decay_parameters(self) -> None:
         """A round's weight decay at once: each step touches only some of a table's rows."""
@@ -185,14 +218,30 @@ class Trainer:
         share = min(work.sample_budget * self.ranks.count / 2**18, 1)
         rate = ROUND_STEPS * share * self.settings.weight_decay
         for name in work.parameters.named:
-            own_rate = rate * self._scarcity if name.endswith("table") else rate
+            own_rate = (
+                rate * self._scarcity
+                if name.endswith("table")
+                else rate * self.settings.network_decay
+            )
+            if name == "grid.table" and self.settings.level_decay != (1, 1):
+                levels, (coarse, fine) = self.field.layout.grid_levels, self.settings.level_decay
+                for index, level in enumerate(levels):
+                    factor = coarse * (fine / coarse) ** (index / (len(levels) - 1))
+                    part = slice(4 * level.first_row, 4 * (level.first_row + level.rows))
+                    work.parameters.decay(
+                        name, work.control["learning_rate"], own_rate * factor, part
+                    )
+                continue
             work.parameters.decay(name, work.control["learning_rate"], own_rate)
 
     def refit_exposures(self) -> None:
         """From the rays since the last call. They settle as the learning rate falls."""
-        s = self.settings
-        highest = max(s.learning_rate, s.final_learning_rate, 1e-30)
-        self.work.exposures.refit(self.work.control["learning_rate"], s.exposure_rate / highest)
+        scale = self.settings.exposure_rate / self._highest_rate
+        self.work.exposures.refit(self.work.control["learning_rate"], scale)
+
+    @property
+    def _highest_rate(self) -> float:
+        return max(self.settings.learning_rate, self.settings.final_learning_rate, 1e-30)
 
     def refresh_occupancy(self) -> None:
         """Samples the field's density, and empties the cells that have too little."""
@@ -231,24 +280,34 @@ class Trainer:
                 left = (budget.steps or 2**31) - self.steps
                 count = min(ROUND_STEPS - self.steps % ROUND_STEPS, left) if on_gpu else 1
                 warmth = warm_up_share(self.settings, budget, self.steps + count, spent, on_gpu)
-                learning_rate.fill_(warmth * learning_rate_at(self.settings, spent))
+                rate = warmth * learning_rate_at(self.settings, spent)
+                learning_rate.fill_(rate)
                 # At first, density says little of where an unbounded scene's surfaces are. One that
                 # is emptied then seldom returns, and floaters take its place.
                 with torch.cuda.device(self.device) if on_gpu else nullcontext():
                     self._advance(count, refresh=warmth >= 0.5 or not self.field.space.contracted)
-                state = rounds.follow(work.state) if rounds else work.state
+                    state = rounds.follow(work.state) if rounds else work.state
+                    last = None if state is None else StepStatistics(**state.read())
+                    if self.steps % ROUND_STEPS == 0:
+                        rays = (
+                            last.rays * ROUND_STEPS // self.settings.feedback_period if last else 0
+                        )
+                        # The field says little of the cameras until it has a shape.
+                        self.refinement.end_round(rays, rate / self._highest_rate * (warmth == 1))
                 now = self.ranks.greatest(time.perf_counter() - origin)
                 lead, self.seconds = now - self.seconds if on_gpu else 0.0, now
-                if state is not None:
-                    yield StepStatistics(**state.read())
+                if last is not None:
+                    yield last
         finally:
             # An error may have cut a round short.
             self.steps = self.statistics().step
             self.seconds = time.perf_counter() - origin
 
     def _queue_steps(self, count: int, refresh: bool = True) -> None:
-        for _ in range(count):
-            self.compute_gradients()
+        s = self.settings
+        refines = max(s.pose_rate, s.lens_rate, s.vignetting_rate) > 0
+        for step in range(self.steps, self.steps + count):
+            self.compute_gradients(refines and step % s.feedback_period == 0)
             self.apply_gradients()
         if (self.steps + count) % ROUND_STEPS == 0:
             self.decay_parameters()

@@ -55,6 +55,10 @@ class Workspace:
     """The AdamControl. A step's mean gradient is `parameters.gradients` times its scale."""
     rays: Structs
     """The last step's TrainingRays."""
+    feedback: Structs
+    """Their RayFeedback, after a step that was asked for it."""
+    depth: dict[str, Any]
+    """The depth maps, as the native operators take them."""
     seed: int
     """This rank's own."""
     sample_budget: int
@@ -63,8 +67,10 @@ class Workspace:
     @property
     def sampler_arguments(self) -> dict[str, Any]:
         """For the native operators that draw rays."""
+        names = "view_noise", "pixel_jitter", "smooth_weight"
+        noise = {name: getattr(self.settings, name) for name in names}
         buffers = {"state": self.state.data, "rays": self.rays.data}
-        return self.photos.arguments | buffers | {"seed": self.seed}
+        return self.photos.arguments | buffers | self.depth | noise | {"seed": self.seed}
 
     @property
     def occupancy_threshold(self) -> float:
