@@ -65,7 +65,7 @@ struct WindowCall {
   HeadRows queries;
   HeadRows keys;
   HeadRows values;
-  // [windows + 1], rising from 0 to the tokens. On CUDA, other ends make every result NaN.
+  // [windows + 1], rising from 0 to the tokens. On CUDA, any others make every result NaN.
   const int32_t* starts = nullptr;
   int64_t windows = 0;
   Rotary rotary;  // Optional.

@@ -86,7 +86,7 @@ void march_count(Context& context, const OccupancyLayout& layout, const uint64_t
                  const MarchQuery& query, int64_t* wanted_offsets);
 
 // Writes the samples of the leading rays that fit whole; the others get none, and are marked in
-// `dropped` if they had any. Spare slots have zero length.
+// `dropped` if they had any. So is a ray that is cut at 2^24 steps. Spare slots have zero length.
 void march_write(Context& context, const OccupancyLayout& layout, const uint64_t* bricks,
                  const MarchQuery& query, const int64_t* wanted_offsets,
                  const PackedSamples& samples, bool* dropped);

@@ -1,5 +1,5 @@
-// Runs one functor on either device. Files that include this are compiled by nvcc when the build
-// has CUDA, and are listed as such in CMakeLists.txt.
+// Runs one functor on either device. A file that includes this must not have "cpu" in its name, so
+// that nvcc compiles it when the build has CUDA.
 #pragma once
 
 #include "common/check.h"

@@ -60,7 +60,7 @@ struct alignas(16) Quad {
   }
 
   RAYGRID_HD friend Quad multiply_add(Quad a, Quad b, Quad c) {
-    Quad result;
+    Quad result = c;
     for (int i = 0; i < 4; ++i) result.lanes[i] = std::fma(a[i], b[i], c[i]);
     return result;
   }

@@ -217,11 +217,11 @@ struct GridKernel {
       RAYGRID_UNROLL
       for (int i = 0; i < kCorners / Sides; ++i) {
         const Values values = read(table + table_index(rows[i], where));
-        Real pull = 0;
+        Real gradient_sum = 0;
         RAYGRID_UNROLL
-        for (int f = 0; f < kWidth; ++f) pull += values[f] * incoming[f];
+        for (int f = 0; f < kWidth; ++f) gradient_sum += values[f] * incoming[f];
         RAYGRID_UNROLL
-        for (int d = 0; d < kDim; ++d) sum[d] += pull * cell.weight_slope(d, i * Sides);
+        for (int d = 0; d < kDim; ++d) sum[d] += gradient_sum * cell.weight_slope(d, i * Sides);
       }
     }
     return sum;

@@ -86,7 +86,7 @@ struct SamplePlace {
 
 // A ray that has at least one sample, the first of which is at `step`.
 struct alignas(16) LiveRay {
-  Walk walk;
+  RayPath path;
   int step;
   int id;
 };
@@ -116,20 +116,22 @@ struct Field {
         levels{},
         near(model.near),
         step(model.stepping.step),
-        encoded_scale(model.occupancy.levels > 1 ? 0.25F : 0.5F) {
+        encoded_scale(contracted_space() ? 0.25F : 0.5F) {
     for (int l = 0; l < model.grid.level_count; ++l) levels[l] = model.grid.levels[l];
   }
+
+  [[nodiscard]] RAYGRID_HD bool contracted_space() const { return marcher.grid().levels > 1; }
 
   template <class Lanes>
   [[nodiscard]] RAYGRID_HD LiveRay start(Lanes lanes, Vec3 origin, Vec3 direction, float jitter,
                                          int id, float far = INFINITY) const {
     LiveRay ray{marcher.begin(origin, direction, {near, far}, jitter), 0, id};
-    ray.step = narrow_to_samples(lanes, marcher, ray.walk);
+    ray.step = narrow_to_samples(lanes, marcher, ray.path);
     return ray;
   }
 
-  [[nodiscard]] RAYGRID_HD Vec3 direction(const Walk& walk) const {
-    return walk.direction * marcher.grid().half_size;
+  [[nodiscard]] RAYGRID_HD Vec3 direction(const RayPath& path) const {
+    return path.direction * marcher.grid().half_size;
   }
 
   [[nodiscard]] RAYGRID_HD Vec3 encoded_position(Vec3 scene_point) const {
@@ -137,9 +139,9 @@ struct Field {
     return {clamp(unit.x, 0.0F, 1.0F), clamp(unit.y, 0.0F, 1.0F), clamp(unit.z, 0.0F, 1.0F)};
   }
 
-  [[nodiscard]] RAYGRID_HD SamplePlace place(const Walk& walk, int at_step) const {
-    const Segment segment = marcher.segment(walk, at_step);
-    const Vec3 point = marcher.grid().to_world(Marcher::point(walk, segment));
+  [[nodiscard]] RAYGRID_HD SamplePlace place(const RayPath& path, int at_step) const {
+    const Segment segment = marcher.segment(path, at_step);
+    const Vec3 point = marcher.grid().to_world(Marcher::point(path, segment));
     return {encoded_position(point), segment.middle(),
             (segment.end - segment.start) / greater(max_norm(point), 1.0F)};
   }

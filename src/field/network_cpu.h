@@ -97,13 +97,13 @@ void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const View
     int row = 0;
     for (int a = 0; a < active_count; ++a) {
       Active& at = active[a];
-      const Walk& walk = rays[at.ray].walk;
-      for (at.rows = 0; at.rows < share && at.step < walk.steps; ++at.rows, ++row) {
+      const RayPath& path = rays[at.ray].path;
+      for (at.rows = 0; at.rows < share && at.step < path.steps; ++at.rows, ++row) {
         steps[row] = at.step;
-        places[row] = field.place(walk, at.step);
+        places[row] = field.place(path, at.step);
         positions[row] = places[row].encoded;
         std::copy_n(at.view, kViewFeatures, batch.view_features(row));
-        at.step = field.marcher.next_sample(walk, at.step + 1, walk.steps);
+        at.step = field.marcher.next_sample(path, at.step + 1, path.steps);
       }
     }
     batch.encode(row, positions);
@@ -116,7 +116,7 @@ void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const View
         going = absorb(at.ray, steps[i], places[i], i);
       }
       first += at.rows;
-      if (going && at.step < rays[at.ray].walk.steps) active[kept++] = at;
+      if (going && at.step < rays[at.ray].path.steps) active[kept++] = at;
     }
     active_count = kept;
   }

@@ -37,7 +37,7 @@ struct Rendering {
     const int id = y * view.width + x;
     const float far = view.far == nullptr ? INFINITY : view.far[id] / view.depth_scale;
     ray = field.start(SingleLane{}, camera_origin(view.camera), direction, 0, id, far);
-    if (ray.step < ray.walk.steps) return true;
+    if (ray.step < ray.path.steps) return true;
     finish(ray.id, Pixel{});
     return false;
   }

@@ -22,7 +22,7 @@ void render_patches(CpuBatch<Net>& batch, const Rendering& rendering, int first,
   }
   trace_rays<Bytes>(
       batch, rays, count,
-      [&](const LiveRay& ray) { return batch.network.field.direction(ray.walk); },
+      [&](const LiveRay& ray) { return batch.network.field.direction(ray.path); },
       [&](int ray, int /*step*/, const SamplePlace& place, int row) {
         return rendering.absorb(pixels[ray], place, batch.raw(row));
       });

@@ -78,20 +78,20 @@ __global__ void __launch_bounds__(kThreads, 4)
         ray = queue.rays[place];
         pixel = {};
         alive = true;
-        store_view(row.view, field.direction(ray.walk));
+        store_view(row.view, field.direction(ray.path));
       }
     }
 
     bool found = false;
 #pragma unroll 1
-    for (int i = 0; i < kProbesPerRound && alive && !found && ray.step < ray.walk.steps; ++i) {
-      const int next = field.marcher.probe(ray.walk, ray.step);
+    for (int i = 0; i < kProbesPerRound && alive && !found && ray.step < ray.path.steps; ++i) {
+      const int next = field.marcher.probe(ray.path, ray.step);
       found = next == ray.step;
       ray.step = next;
     }
     bool going = true;
     if (__any_sync(kAllLanes, found)) {
-      const SamplePlace place = field.place(ray.walk, ray.step);
+      const SamplePlace place = field.place(ray.path, ray.step);
       if (found) samples.encode(network, place.encoded);
       samples.template evaluate<true>(weights);
       if (found) {
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         ++ray.step;
       }
     }
-    if (alive && (!going || ray.step >= ray.walk.steps)) {
+    if (alive && (!going || ray.step >= ray.path.steps)) {
       rendering.finish(ray.id, pixel);
       alive = false;
     }

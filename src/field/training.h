@@ -34,7 +34,7 @@ struct Training {
 
   [[nodiscard]] RAYGRID_HD LossContext loss_context() const {
     return {static_cast<float>(plan.state->step), field.step, camera_distance,
-            field.marcher.grid().levels > 1};
+            field.contracted_space()};
   }
 
   [[nodiscard]] RAYGRID_HD TrainingRay draw(int id) const {
@@ -106,7 +106,7 @@ struct Training {
     ray.kept = kept ? 1 : 0;
     ray.samples = traced.samples;
     if (traced.samples > 0) {
-      ray.far = field.marcher.segment(live.walk, live.step + traced.last_step).end;
+      ray.far = field.marcher.segment(live.path, live.step + traced.last_step).end;
     }
     sums.dropped_rays += kept ? 0 : 1;
     sums.loss += kept ? loss : 0;

@@ -28,7 +28,7 @@ class Share {
     for (int id = first_ray; id < end_ray; ++id) {
       training_.rays[id] = training_.draw(id);
       const LiveRay ray = training_.start(SingleLane{}, training_.rays[id], id);
-      if (ray.step < ray.walk.steps) {
+      if (ray.step < ray.path.steps) {
         live_.push_back(ray);
       } else {
         static_cast<void>(training_.close(ray, TracedRay{}, true, sums_));

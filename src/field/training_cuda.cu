@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads)
     const TrainingRay ray = training.draw(id);
     const LiveRay live = training.start(lanes, ray, id);
     const bool writes = id < count && lanes.rank() == 0;
-    const bool is_live = writes && live.step < live.walk.steps;
+    const bool is_live = writes && live.step < live.path.steps;
     const int place = claim_places(&buffers.counters->live_rays, is_live);
     if (writes) training.rays[id] = ray;
     if (is_live) {
@@ -62,11 +62,11 @@ class SampleQueue {
   RAYGRID_DEVICE SampleQueue(int* slots, int first_step) : slots_(slots), cursor_(first_step) {}
 
   // Returns how many are ready, up to 16.
-  RAYGRID_DEVICE int fill(const Marcher& marcher, const Walk& walk) {
+  RAYGRID_DEVICE int fill(const Marcher& marcher, const RayPath& path) {
     __syncwarp();
-    for (; found_ - taken_ < kTile && cursor_ < walk.steps; cursor_ += kWarpSize) {
+    for (; found_ - taken_ < kTile && cursor_ < path.steps; cursor_ += kWarpSize) {
       const int step = cursor_ + lane_index();
-      const bool hit = marcher.is_sample(walk, step);
+      const bool hit = marcher.is_sample(path, step);
       const uint32_t hits = __ballot_sync(kAllLanes, hit);
       if (hit) slots_[(found_ + __popc(hits & lanes_before())) % kSlots] = step;
       found_ += __popc(hits);
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     TracedRay traced = training.open(ray.id);
     bool fits = true;
     while (!training.is_opaque(traced)) {
-      const int count = queue.fill(field.marcher, ray.walk);
+      const int count = queue.fill(field.marcher, ray.path);
       if (count == 0) break;
       // Past the capacity, slots are counted only for the next step's plan, and within int's range.
       if (lane_index() == 0 && slot < kMostSlots)
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       // Padding repeats the last sample, whose lookups are then free.
       const int step = queue.peek(lesser(lanes.rank(), count - 1));
       queue.drop(count);
-      const SamplePlace place = field.place(ray.walk, step);
+      const SamplePlace place = field.place(ray.path, step);
       const auto features = encode_in_pairs(network, place.encoded, samples);
       slot = __shfl_sync(kAllLanes, slot, 0) + lanes.rank();
       fits = slot < buffers.gradients.capacity;

@@ -11,7 +11,7 @@ struct MarchRays {
   Marcher marcher;
   MarchQuery query;
 
-  [[nodiscard]] RAYGRID_HD Walk walk(int64_t ray) const {
+  [[nodiscard]] RAYGRID_HD RayPath path_of(int64_t ray) const {
     const Span<float> range{query.nears != nullptr ? query.nears[ray] : query.near,
                             query.fars != nullptr ? query.fars[ray] : query.far};
     return marcher.begin(load_vector(query.origins + 3 * ray),
@@ -25,7 +25,7 @@ struct MarchRays {
 
   // Calls take(number, step) for up to `limit` samples of a ray, and returns how many there were.
   template <class Lanes, class Take>
-  RAYGRID_HD int visit(Lanes lanes, const Walk& path, int limit, const Take& take) const {
+  RAYGRID_HD int visit(Lanes lanes, const RayPath& path, int limit, const Take& take) const {
     int count = 0;
     if constexpr (Lanes::kSize == 1) {
       for (int step = 0; count < limit; ++step) {
@@ -63,7 +63,7 @@ struct CountSamples : MarchRays {
 
   template <class Lanes>
   RAYGRID_HD void operator()(Lanes lanes, int64_t ray) const {
-    const int count = visit(lanes, walk(ray), sample_limit(), Ignore{});
+    const int count = visit(lanes, path_of(ray), sample_limit(), Ignore{});
     if (lanes.rank() != 0) return;
     counts[ray + 1] = count;
     if (ray == 0) counts[0] = 0;
@@ -91,7 +91,7 @@ struct WriteSamples : MarchRays {
 
   struct Write {
     const WriteSamples& job;
-    const Walk& path;
+    const RayPath& path;
     int64_t ray;
     int64_t first;
 
@@ -108,7 +108,7 @@ struct WriteSamples : MarchRays {
     const int64_t first = wanted[ray];
     const auto count = static_cast<int>(wanted[ray + 1] - first);
     const bool fits = first + count <= samples.capacity;
-    const Walk path = walk(ray);
+    const RayPath path = path_of(ray);
     // A ray that runs out of steps has lost nothing if it already has all that was asked for.
     const bool is_cut = path.steps == kMaxSteps && (count < sample_limit() || count == kMaxSteps);
     if (lanes.rank() == 0) dropped[ray] = is_cut || (count > 0 && !fits);

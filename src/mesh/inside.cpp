@@ -90,7 +90,7 @@ RAYGRID_HD Surfaces surfaces_on(const SceneBvh& scene_bvh, const Ray& ray) {
   for (float after = 0;;) {
     AllCrossings<NearestFaces> search{ray, 1, {faces, after, 0}};
     traverse_any_scene(scene_bvh, search);
-    const int count = search.tally.count;
+    const int count = search.accumulator.count;
     // A full list may lack some faces at its last t, so the next round takes all of those.
     int taken = count;
     while (count == NearestFaces::kRoom && taken > 0 && faces[taken - 1].t == faces[count - 1].t)

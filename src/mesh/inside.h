@@ -28,16 +28,16 @@ RAYGRID_HD Vec3 ray_direction(int ray) {
   return ahead * (ray % 2 == 0 ? 1.0F : -1.0F);
 }
 
-// Visits every face on a ray once, and hands it to tally.add(ray, crossing, scale of t, header).
-// Winding is judged in each BLAS's own frame, so a mirrored instance keeps its inside.
-template <class Tally>
+// Visits every face on a ray once, and hands it to accumulator.add(ray, crossing, scale of t,
+// header). Winding is judged in each BLAS's own frame, so a mirrored instance keeps its inside.
+template <class Accumulator>
 struct AllCrossings {
   Ray ray;
   float t_scale;  // From the ray's own t to the scene's.
-  Tally tally;
+  Accumulator accumulator;
 
   [[nodiscard]] RAYGRID_HD float limit() const {
-    return ray.is_usable() ? lesser(tally.limit() * unit_scale(t_scale), FLT_MAX) : -1;
+    return ray.is_usable() ? lesser(accumulator.limit() * unit_scale(t_scale), FLT_MAX) : -1;
   }
   [[nodiscard]] RAYGRID_HD Quad distances(const Bvh& bvh, int node) const {
     return ray.entries(bvh, node, 0);
@@ -46,15 +46,15 @@ struct AllCrossings {
   RAYGRID_HD void visit(const Bvh& bvh, int index) {
     Crossing crossing;
     if (ray.crosses<true>(bvh.leaf<TriangleLeaf>(index), crossing) && crossing.t > 0)
-      tally.add(ray, crossing, t_scale, bvh.header());
+      accumulator.add(ray, crossing, t_scale, bvh.header());
   }
 
   RAYGRID_HD void enter(const Placement& placement, int /*instance*/, const Bvh& blas) {
     const Affine<float>& map = placement.to_blas;
     const Ray own(map.of_point(ray.origin()), map.of_vector(ray.direction()));
-    AllCrossings inner{own, own.speedup(), tally};
+    AllCrossings inner{own, own.speedup(), accumulator};
     traverse(blas, inner);
-    tally = inner.tally;
+    accumulator = inner.accumulator;
   }
 };
 
@@ -94,7 +94,7 @@ struct InsideTask : Task {
   }
 
   RAYGRID_HD bool finish(int64_t row, Search& search) const {
-    const CrossingCount& count = search.tally;
+    const CrossingCount& count = search.accumulator;
     // The two faces of a double-sided surface balance too, so a thin first solid proves nothing.
     const float thin = 0x1p-13F + 64 * Bvh(scene_bvh.tree).header().offset_rounding;
     const bool balanced = count.winding == 0 && !(count.second - count.nearest <= thin);
@@ -109,7 +109,7 @@ struct InsideTask : Task {
       return false;
     }
     search.ray = Ray(search.ray.origin(), ray_direction(ray_in_turn(search.rays)));
-    search.tally = {};
+    search.accumulator = {};
     return true;
   }
 

@@ -96,7 +96,9 @@ def render_rays(
             )
             totals = totals or [part.new_zeros(len(rays), *part.shape[1:]) for part in parts]
             for total, part in zip(totals, parts, strict=True):
-                total[alive] += part
+                # A ray that was cut at 2^24 steps has no right value.
+                cut = samples.dropped.view(-1, *[1] * (part.dim() - 1))
+                total[alive] += part.masked_fill(cut, math.nan)
             transmittance[alive] = remaining
             going = (samples.offsets.diff() == share) & (remaining >= min_transmittance)
             alive, ends = alive[going], samples.t_end[samples.offsets[1:][going] - 1]

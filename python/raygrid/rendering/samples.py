@@ -20,8 +20,8 @@ class Samples:
         t_end: `[samples]`.
         offsets: int64 `[rays + 1]`. Ray i owns samples `offsets[i]` to `offsets[i + 1]`. With a
             fixed capacity, the slots after `offsets[-1]` have zero length and count for nothing.
-        dropped: bool, in the batch's shape: the rays whose samples did not fit the capacity. Leave
-            them out of a loss.
+        dropped: bool, in the batch's shape: the rays whose samples did not fit the capacity, or
+            that were cut at 2^24 steps. Leave them out of a loss.
 
     Examples:
         >>> t = torch.tensor([1.0, 2, 5])
