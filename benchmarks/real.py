@@ -30,6 +30,7 @@ from raygrid.nerf.model.base import WHITE, Renderer
 from raygrid.nerf.render.depth import shade_depth
 from raygrid.nerf.runs.scoring import psnr
 from raygrid.nerf.runtime.devices import choose_device, describe_device
+from raygrid.nerf.training.schedule import Budget
 
 SHAKE_DEGREES, SHAKE_SHARE = 0.3, 0.005
 SHEET_HEIGHT = 300
@@ -98,14 +99,13 @@ class Scene:
         self.train, self.name = nerf.PhotoSet(self.capture.train), f"{self.name}, shaken"
         self.depth = depth_maps(self.capture, self.capture.train)
 
-    def run(self, seconds: float, settings: nerf.Settings) -> tuple[Result, Image.Image]:
+    def run(self, budget: Budget, settings: nerf.Settings) -> tuple[Result, Image.Image]:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        self.trainer = None
-        self.trainer = trainer = nerf.Trainer(self.train, self.device, settings, depth=self.depth)
-        trainer.train(seconds)
+        trainer = nerf.Trainer(self.train, self.device, settings, depth=self.depth)
+        trainer.train(budget.seconds, budget.steps)
         peak = torch.cuda.max_memory_reserved() / 1e9 if on_gpu else 0.0
         camera = trainer.calibration().applied_to(trainer.field)
         views = range(len(self.test))
@@ -166,6 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("captures", nargs="+", type=Path)
     parser.add_argument("--seconds", type=float, nargs="+", default=[2, 15])
+    parser.add_argument("--steps", type=int, nargs="+", help="budgets in steps, not seconds")
     parser.add_argument("--seeds", type=int, default=1, help="figures are medians over this many")
     parser.add_argument("--variants", nargs="+", default=[""], help="settings, as name=value ...")
     parser.add_argument("--shake", action="store_true", help="spoil the training poses first")
@@ -175,19 +176,21 @@ def main() -> None:
     arguments = parser.parse_args()
     device, strips = choose_device(arguments.device), []
     print(f"{describe_device(device)}, torch {torch.__version__}\n")
-    print(f"| capture | seconds | {' | '.join(Result._fields)} | worst seed | settings |")
+    print(f"| capture | budget | {' | '.join(Result._fields)} | worst seed | settings |")
     print("|---" * (len(Result._fields) + 4) + "|")
+    budgets = [Budget(steps=steps) for steps in arguments.steps or ()]
+    budgets = budgets or [Budget(seconds) for seconds in arguments.seconds]
     for path in arguments.captures:
         scene = Scene(path, arguments.downscale, device)
         if arguments.shake:
             scene.shake()
         for variant in arguments.variants:
-            for seconds in arguments.seconds:
+            for budget in budgets:
                 each = (
                     replace(parse_settings(variant), seed=seed) for seed in range(arguments.seeds)
                 )
                 results, pictures = zip(
-                    *(scene.run(seconds, settings) for settings in each), strict=True
+                    *(scene.run(budget, settings) for settings in each), strict=True
                 )
                 medians = map(statistics.median, zip(*results, strict=True))
                 cells = " | ".join(
@@ -196,7 +199,7 @@ def main() -> None:
                 )
                 worst = min(result.psnr for result in results)
                 print(
-                    f"| {scene.name} | {seconds:g} | {cells} | {worst:.2f} | {variant} |",
+                    f"| {scene.name} | {budget.seconds or budget.steps:g} | {cells} | {worst:.2f} | {variant} |",
                     flush=True,
                 )
         strips.append(pictures[0])

@@ -23,6 +23,7 @@ _CURVATURE_MEMORY = 0.8
 _DAMPING = 1e-4
 # In radians, or in shares of the camera distance or the focal length.
 _LONGEST_STEP = 2e-3
+_LONGEST_STEP_PIXELS = 0.7  # If that is longer.
 _LARGEST_VIGNETTING = 1.0
 
 
@@ -43,6 +44,9 @@ class CameraFit:
         self.poses = np.zeros((len(cameras), _POSE))
         self.lenses, self.falloffs = np.zeros((2, len(firsts), 2))
         self.curvatures = np.zeros((len(cameras), _POSE + 2, _POSE + 2))
+        self._longest = max(
+            _LONGEST_STEP, _LONGEST_STEP_PIXELS / float(np.median(self._rows[:, 12]))
+        )
         self._units = np.repeat([space.camera_distance, 1.0], 3)
         self._similarities = _similarities(self._rows[:, 3:12:4] / space.camera_distance)
 
@@ -69,11 +73,11 @@ class CameraFit:
         curvature = self._by_lens(lens - taken[:, :, 1:])
         slope = self._by_lens(slopes[:, _POSE:] - taken[:, :, 0])
         lens_steps = np.linalg.solve(curvature, slope[..., None])[..., 0]
-        lens_steps = _limited(lens_steps) + settings.lens_shrinkage * self.lenses
+        lens_steps = _limited(lens_steps, self._longest) + settings.lens_shrinkage * self.lenses
         lens_steps *= rate * settings.lens_rate
         self.lenses -= lens_steps
         # The field follows any slow drift of the cameras, so only the shrinkage holds them back.
-        steps = _limited(solved[:, :, 0] / self._units) * self._units
+        steps = _limited(solved[:, :, 0] / self._units, self._longest) * self._units
         steps = rate * settings.pose_rate * (steps + settings.pose_shrinkage * self.poses)
         if settings.pose_rate > 0:
             self.poses -= steps - (solved[:, :, 1:] @ lens_steps[self._lens_of, :, None])[..., 0]
@@ -189,5 +193,5 @@ def _damped(curvatures: Floats) -> Floats:
     return curvatures + (_DAMPING * diagonals + floor)[:, None] * np.eye(curvatures.shape[1])
 
 
-def _limited(steps: Floats) -> Floats:
-    return steps / np.maximum(np.abs(steps).max(1, keepdims=True) / _LONGEST_STEP, 1)
+def _limited(steps: Floats, longest: float) -> Floats:
+    return steps / np.maximum(np.abs(steps).max(1, keepdims=True) / longest, 1)
