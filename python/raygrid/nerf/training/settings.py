@@ -31,6 +31,11 @@ _RANGES = {
     "clearing_weight": (0, 1e38),
     "clearing_steps": (0, 2**31 - 1),
     "exposure_rate": (0, 1),
+    "pose_rate": (0, 1),
+    "lens_rate": (0, 1),
+    "vignetting_rate": (0, 1),
+    "depth_weight": (0, 1e38),
+    "depth_tolerance": (1e-6, 100),
 }
 
 
@@ -70,6 +75,12 @@ class Settings:
         clearing_steps: that cost falls to nothing over this many steps.
         exposure_rate: how fast each photo's exposure and white balance are fitted. Zero takes
             them as equal.
+        pose_rate: how fast each photo's pose is refined. Zero keeps the stated poses.
+        lens_rate: the same for each lens's focal length and k1.
+        vignetting_rate: the same for each lens's vignetting.
+        depth_weight: the weight of the loss on depth images and sparse points. With zero, they are
+            not read.
+        depth_tolerance: the relative error in depth that halves that loss's reward.
     """
 
     config: FieldConfig = field(default_factory=FieldConfig)
