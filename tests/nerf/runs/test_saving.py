@@ -101,7 +101,7 @@ def test_an_error_in_a_step_saves_the_steps_before_it(train, out, monkeypatch):
 
 
 def test_a_spoilt_state_or_a_failed_start_does_not_replace_the_old_run(train, out, monkeypatch):
-    def step(trainer):
+    def step(trainer, _with_feedback):
         trainer.state["first_moments.grid.table"].fill_(math.nan)
         raise RuntimeError("a kernel")
 

@@ -72,9 +72,10 @@ def test_what_is_held_depends_only_on_the_step(photos, steps):
 @pytest.mark.parametrize("limit", [None, 2000])
 def test_rays_go_through_the_pixels_that_they_are_scored_on(photos, device, limit):
     trainer = nerf.Trainer(photos, device, replace(SETTINGS, photo_bytes=limit))
-    views = [trainer.field.space.to_scene(camera).rays()[1] for camera in photos.cameras]
     for steps in (1, 50):
         trainer.train(steps=steps)
+        cameras = map(trainer.field.space.to_scene, trainer.calibration().refined)
+        views = [camera.rays()[1] for camera in cameras]
         rays = last_rays(trainer, 40)
         for row, (index, (x, y)) in enumerate(zip(rays["photo"], rays["pixel"], strict=True)):
             assert (views[index][y, x] - rays["direction"][row]).norm() < 1e-5
