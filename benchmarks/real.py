@@ -1,7 +1,7 @@
 """The real suite: held-out PSNR, SSIM and depth on real captures, with a sheet of pictures.
 
     python benchmarks/real.py CAPTURE... [--seconds 2 15] [--seeds 1] [--shake] [--sheet FILE.jpg]
-    python benchmarks/real.py CAPTURE... --variants "" "view_noise=0" "pose_rate=0 lens_rate=0"
+    python benchmarks/real.py CAPTURE... --variants "" "depth_weight=0" "pose_rate=0 lens_rate=0"
 
 Photos have their full size, and every 8th is held out. SSIM has an 11x11 Gaussian window and zero
 padding, as in the splatting papers. Time is training alone. A capture with sensor depth, or beside
@@ -198,10 +198,8 @@ def main() -> None:
                     for value, places in zip(medians, (2, 4, 3, 2, 2, 0, 2), strict=True)
                 )
                 worst = min(result.psnr for result in results)
-                print(
-                    f"| {scene.name} | {budget.seconds or budget.steps:g} | {cells} | {worst:.2f} | {variant} |",
-                    flush=True,
-                )
+                row = scene.name, f"{budget.seconds or budget.steps:g}", cells, f"{worst:.2f}"
+                print(f"| {' | '.join(row)} | {variant} |", flush=True)
         strips.append(pictures[0])
     if arguments.sheet:
         save_sheet(strips, arguments.sheet)

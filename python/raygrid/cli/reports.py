@@ -60,6 +60,7 @@ def _summary(capture: Capture) -> Iterator[str]:
     yield f"alpha: {share(frame.has_alpha for frame in frames)}"
     yield f"masks: {share(frame.is_masked for frame in frames)}"
     yield f"depth images: {share(frame.depth for frame in frames)}"
+    yield f"sparse points: {capture.cloud.source if capture.cloud else 'no'}"
     yield f"turned by EXIF: {share(frame.orientation != 1 for frame in frames)}"
     if ranges := [frame.depth_range for frame in frames if frame.depth_range]:
         near, far = map(statistics.median, zip(*ranges, strict=True))

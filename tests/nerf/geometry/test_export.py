@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -166,13 +165,11 @@ def test_a_glb_has_linear_colours_normals_and_a_matte_material(tmp_path):
     assert tree["materials"][primitive["material"]]["pbrMetallicRoughness"]["metallicFactor"] == 0
 
 
-def test_the_default_needs_no_extra_and_replaces_nothing_unasked(run, tmp_path, monkeypatch):
+def test_the_default_is_ply_and_replaces_nothing_unasked(run, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
     words = "export", folder, "--resolution", 16
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "trimesh", None)
-        printed = succeed(*words).stdout
-        succeed(*words, "--points")
+    printed = succeed(*words).stdout
+    succeed(*words, "--points")
     shape, cloud = (trimesh.load(folder / name) for name in ("mesh.ply", "points.ply"))
     assert printed.startswith(f"{len(shape.vertices)} vertices and {len(shape.faces)} faces")
     assert np.array_equal(cloud.vertices, shape.vertices)

@@ -126,8 +126,6 @@ def test_an_encoder_that_fails_is_quoted(tmp_path, monkeypatch, frames):
         ("imageio_ffmpeg", "view", ["render", "--out", "a.mp4"]),
         ("viser", "view", ["view"]),
         ("viser", "view", ["train", "--view", "--out", "run"]),
-        ("trimesh", "mesh", ["export", "--out", "a.glb"]),
-        ("trimesh", "mesh", ["export", "--out", "a.obj"]),
     ],
 )
 def test_a_missing_extra_gets_its_install_command(tmp_path, monkeypatch, module, extra, words):

@@ -15,6 +15,7 @@ Floats = NDArray[np.float64]
 TRAIN_COLOUR, TEST_COLOUR, POINT_COLOUR = (31, 100, 200), (230, 110, 0), (165, 165, 165)
 LEFT_OUT_COLOUR = (200, 0, 120)
 _PANEL = 560
+_MOST_POINTS = 20000
 _OVERSAMPLING = 2
 # Of a camera's outline: its position, its picture's four corners, and a peak above the top edge.
 _STROKES = (0, 1, 2, 3, 4, 1, 5, 2, 0, 3, 4, 0)
@@ -33,7 +34,8 @@ def draw_cameras(capture: Capture) -> Image.Image:
     spread = float(np.linalg.norm(positions - middle, axis=1).mean()) or 1.0
     length = spread * min(1.2 / len(cameras) ** 0.5, 0.3)
     outlines = (np.stack([_outline(camera, length) for camera in cameras]) - middle) @ axes.T
-    points = np.empty((0, 3)) if capture.points is None else (capture.points - middle) @ axes.T
+    points = np.empty((0, 3)) if capture.points is None else capture.points
+    points = (points[:: len(points) // _MOST_POINTS + 1] - middle) @ axes.T
     shown = [outlines.reshape(-1, 3), np.quantile(points, [0.1, 0.9], 0) if len(points) else points]
     low, high = np.concatenate(shown).min(0), np.concatenate(shown).max(0)
     side = _PANEL * _OVERSAMPLING

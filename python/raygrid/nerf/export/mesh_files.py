@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygrid._core.extras import import_extra
 from raygrid.nerf.geometry.upright import UprightFrame
 from raygrid.nerf.model.mesh import Mesh, axes_about, to_linear
 from raygrid.nerf.runtime.outputs import Output, claim_file
@@ -25,8 +24,6 @@ def claim_mesh_file(path: Path, overwrite: bool) -> AbstractContextManager[Outpu
     """Claims a file for `write_mesh`, if its format can be written."""
     if path.suffix.lower() not in _WRITTEN:
         raise ValueError(f"{path}: the name must end with {', '.join(_WRITTEN[:-1])} or .glb")
-    if path.suffix.lower() != ".ply":
-        _trimesh(f"writing {path.suffix[1:].upper()}")
     return claim_file(path, overwrite)
 
 
@@ -76,10 +73,6 @@ def _own_frame(mesh: Mesh, up: Sequence[float] | Tensor) -> UprightFrame:
     return UprightFrame(axes, axes @ low.lerp(high, low.new_tensor([0.5, 0.5, 0])))
 
 
-def _trimesh(purpose: str) -> Any:
-    return import_extra("trimesh", "mesh", purpose)
-
-
 def _offset(mesh: Mesh) -> Tensor:
     """What must be taken from the vertices for float32 to hold them."""
     low, high = mesh.vertices.aminmax(dim=0)
@@ -106,7 +99,8 @@ def _ply(mesh: Mesh, points: bool) -> bytes:
 
 
 def _geometry(mesh: Mesh, vertices: Tensor, colours: Tensor | None, points: bool) -> Any:
-    trimesh = _trimesh("writing a mesh")
+    import trimesh  # noqa: PLC0415  Slow to import.
+
     paint = None if colours is None else as_bytes(colours).numpy()
     if points:
         return trimesh.PointCloud(vertices.numpy(), paint)
@@ -122,7 +116,9 @@ def _obj(mesh: Mesh, points: bool) -> bytes:
 
 
 def _glb(mesh: Mesh, points: bool) -> bytes:
-    trimesh, offset = _trimesh("writing GLB"), _offset(mesh)
+    import trimesh  # noqa: PLC0415
+
+    offset = _offset(mesh)
     linear = None if mesh.colours is None else to_linear(mesh.colours)
     geometry = _geometry(mesh, mesh.vertices - offset, linear if points else None, points)
     if linear is not None and not points:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygrid._core.extras import import_extra
 from raygrid.nerf.model.mesh import Mesh, join_meshes, to_linear, to_srgb
 from raygrid.nerf.runtime.errors import RaygridError
 from raygrid.nerf.runtime.text import decode_text, read_json, read_text
@@ -40,7 +39,8 @@ def load_mesh(path: str | Path) -> Mesh:
         raise RaygridError(f"{path}: no such file")
     if suffix not in _SUFFIXES:
         raise RaygridError(f"{path}: a mesh's name must end with one of {', '.join(_SUFFIXES)}")
-    trimesh = import_extra("trimesh", "mesh", f"reading {path.name}")
+    import trimesh  # noqa: PLC0415  Slow to import.
+
     assets = _Assets(trimesh.resolvers.FilePathResolver(path), suffix in _GLTF)
     content = io.BytesIO(_content(path))
     if not content.getbuffer().nbytes:

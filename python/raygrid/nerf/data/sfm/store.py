@@ -85,9 +85,14 @@ def _srgb_frames(video: Path, store: Path) -> Path:
     with FileLock(home / ".lock"):
         if not (home / name).is_dir():
             say(f"{video}: converting its frames to sRGB; its poses stay as they are")
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as partial:
-                extract_photos(video, Path(partial, name), same_as=store / "images")
-                Path(partial, name).rename(home / name)
+            partial = home / ".partial"
+            shutil.rmtree(partial, ignore_errors=True)  # What a killed run left.
+            partial.mkdir()
+            try:
+                extract_photos(video, partial / name, same_as=store / "images")
+                (partial / name).rename(home / name)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     return home / name
 
 
