@@ -41,7 +41,8 @@ _MOST_NAMED = 10
 
 @dataclass(frozen=True)
 class Capture:
-    """A capture's photos with their cameras, split into training and test views."""
+    """A capture's photos with their cameras, split into `train` and `test` views. Its `path`,
+    `downscale` and `test_every` are as given to `load_capture`."""
 
     path: Path
     frames: list[Frame]
@@ -52,10 +53,13 @@ class Capture:
     downscale: int = 1
     test_every: int = 8
     format: str = "transforms"
+    """The kind of file that the poses came from."""
     source: Path | None = None
     """The file that holds the poses."""
     skipped: Sequence[Skipped] = ()
+    """The photos that are not used, each with the reason."""
     point_source: PointCloud | PlyFile | None = field(default=None, compare=False, repr=False)
+    """Where `cloud` comes from. A PLY file is read at its first use."""
     left_out: list[Frame] = field(default_factory=list)
     """Views that contradict the rest. They are in no other list, and `skipped` has the reasons."""
 

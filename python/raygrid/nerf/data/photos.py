@@ -24,7 +24,8 @@ _MASKED_WORD = np.array(MASKED_PIXEL, np.uint8).view(np.uint32)[0]
 
 @dataclass(frozen=True)
 class Mask:
-    """A picture that is white where a photo counts, or black there if `inverted`."""
+    """A picture at `path` that is white where a photo counts, or black there if `inverted`. It is
+    turned by the EXIF `orientation`."""
 
     path: Path
     inverted: bool = False
@@ -52,14 +53,16 @@ class DepthFile:
 
 @dataclass(frozen=True)
 class Frame:
-    """A photo and its camera. The photo is read at the camera's size."""
+    """A photo at `path`, which is read at the size of its `camera`."""
 
     path: Path
     camera: Camera
     has_alpha: bool
+    """Whether it has transparent pixels, of its own or by its `cutout`."""
     orientation: int = 1
     """The EXIF orientation by which the stored pixels are turned to suit the camera."""
     mask: Mask | None = None
+    """The pixels that count."""
     depth_range: tuple[float, float] | None = None
     """How near and how far along the camera's axis the scene lies, if the capture says."""
     turns: int = 0
@@ -70,6 +73,7 @@ class Frame:
     image_id: int | None = None
     """The photo's number in the capture's COLMAP model, by which the points' tracks name it."""
     depth: DepthFile | None = None
+    """Its depth image."""
 
     @property
     def is_masked(self) -> bool:
