@@ -21,6 +21,7 @@ _POSE = 6
 _SAME_LENS = 0.05  # A gap in the log focal length that is wider than this parts two lenses.
 _CURVATURE_MEMORY = 0.8
 _DAMPING = 1e-4
+_AMPLE_SIGNAL = 0.25  # Steps have their full length once this share of the slopes is not noise.
 # In radians, or in shares of the camera distance or the focal length.
 _LONGEST_STEP = 2e-3
 _LONGEST_STEP_PIXELS = 0.7  # If that is longer.
@@ -33,6 +34,7 @@ class CameraFit:
     lenses: [lenses, 2]: the change of each lens's log focal length and k1.
     falloffs: [lenses, 2]: the linear and square terms of each lens's log vignetting.
     curvatures: [photos, 8, 8]: a running mean, since a few rays give a poor one.
+    slopes: [photos, 6]: the poses' slopes, as a running mean over the earlier fits.
     """
 
     def __init__(self, cameras: Sequence[Camera], space: SceneSpace) -> None:
@@ -44,6 +46,7 @@ class CameraFit:
         self.poses = np.zeros((len(cameras), _POSE))
         self.lenses, self.falloffs = np.zeros((2, len(firsts), 2))
         self.curvatures = np.zeros((len(cameras), _POSE + 2, _POSE + 2))
+        self.slopes = np.zeros((len(cameras), _POSE))
         self._longest = max(
             _LONGEST_STEP, _LONGEST_STEP_PIXELS / float(np.median(self._rows[:, 12]))
         )
@@ -69,6 +72,7 @@ class CameraFit:
             whole[:, _POSE:, _POSE:],
         )
         solved = np.linalg.solve(pose, np.concatenate([slopes[:, :_POSE, None], shared], 2))
+        rate *= self._confidence(slopes[:, :_POSE], solved[:, :, 0])
         taken = shared.transpose(0, 2, 1) @ solved
         curvature = self._by_lens(lens - taken[:, :, 1:])
         slope = self._by_lens(slopes[:, _POSE:] - taken[:, :, 0])
@@ -85,6 +89,12 @@ class CameraFit:
         scaled = (self.poses / self._units).ravel()
         drift = self._similarities @ np.einsum("ij,i->j", self._similarities, scaled)
         self.poses -= drift.reshape(-1, _POSE) * self._units
+
+    def _confidence(self, slopes: Floats, steps: Floats) -> float:
+        """A wrong pose gives the same slope again, and noise does not. So exact poses stay."""
+        repeated, whole = (steps * self.slopes).sum(), (steps * slopes).sum() + 1e-30
+        self.slopes += (slopes - self.slopes) / 2
+        return float(np.clip(repeated / whole / _AMPLE_SIGNAL, 0, 1))
 
     def _step_vignetting(self, sums: Mapping[str, Floats], rate: float) -> None:
         """Each photo's gain is eliminated, since it is fitted on its own."""

@@ -33,10 +33,8 @@ class Refinement:
     @property
     def state(self) -> dict[str, Tensor]:
         """What a resumed run takes up. Sums that are still on a GPU are not missed."""
-        arrays = {
-            name: getattr(self.fit, name) for name in ("poses", "lenses", "falloffs", "curvatures")
-        }
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        names = "poses", "lenses", "falloffs", "curvatures", "slopes"
+        tensors = {name: torch.from_numpy(getattr(self.fit, name)) for name in names}
         return tensors | {name: self._gathered[name] for name in _SUMS} | {"rays": self._rays}
 
     def add_step(self) -> None:
