@@ -18,14 +18,13 @@ RAYGRID_DESCRIBE(TrainingState, RAYGRID_MEMBER(step), RAYGRID_MEMBER(ray_count),
 RAYGRID_DESCRIBE(StepSums, RAYGRID_MEMBER(samples), RAYGRID_MEMBER(dropped_rays),
                  RAYGRID_MEMBER(overflowed), RAYGRID_MEMBER(loss), RAYGRID_MEMBER(squared_error));
 RAYGRID_DESCRIBE(TrainingRay, RAYGRID_MEMBER(origin), RAYGRID_MEMBER(direction),
-                 RAYGRID_MEMBER(background), RAYGRID_MEMBER(target), RAYGRID_MEMBER(view),
-                 RAYGRID_MEMBER(vignetting), RAYGRID_MEMBER(weight), RAYGRID_MEMBER(depth),
-                 RAYGRID_MEMBER(depth_weight), RAYGRID_MEMBER(jitter), RAYGRID_MEMBER(photo),
+                 RAYGRID_MEMBER(background), RAYGRID_MEMBER(target), RAYGRID_MEMBER(vignetting),
+                 RAYGRID_MEMBER(depth), RAYGRID_MEMBER(jitter), RAYGRID_MEMBER(photo),
                  RAYGRID_MEMBER(pixel), RAYGRID_MEMBER(kept), RAYGRID_MEMBER(samples),
                  RAYGRID_MEMBER(far));
 RAYGRID_DESCRIBE(DepthMap, RAYGRID_MEMBER(first_cell), RAYGRID_MEMBER(width),
                  RAYGRID_MEMBER(height), RAYGRID_MEMBER(columns_per_pixel),
-                 RAYGRID_MEMBER(rows_per_pixel), RAYGRID_MEMBER(weight));
+                 RAYGRID_MEMBER(rows_per_pixel));
 RAYGRID_DESCRIBE(RayFeedback, RAYGRID_MEMBER(by_origin), RAYGRID_MEMBER(by_direction),
                  RAYGRID_MEMBER(shown), RAYGRID_MEMBER(error));
 RAYGRID_DESCRIBE(CalibrationSums, RAYGRID_MEMBER(camera_slope), RAYGRID_MEMBER(camera_curvature),
@@ -33,9 +32,7 @@ RAYGRID_DESCRIBE(CalibrationSums, RAYGRID_MEMBER(camera_slope), RAYGRID_MEMBER(c
 
 #define RAYGRID_PHOTO_ARGUMENTS                                                               \
   "Tensor cameras, Tensor photo_rows, Tensor pixels, Tensor(a!) state, Tensor(b!) rays, int " \
-  "seed, "                                                                                    \
-  "float view_noise, float pixel_jitter, float smooth_weight, Tensor vignetting, Tensor? "    \
-  "depth_maps, Tensor depths"
+  "seed, Tensor vignetting, Tensor? depth_maps, Tensor depths"
 
 Photos read_photos(Call& call) {
   const View cameras = call.input("cameras", {kFloat}, {kAny, kCameraSize});
@@ -55,10 +52,7 @@ Photos read_photos(Call& call) {
           depths.size(0)};
 }
 
-SamplerSettings read_sampler(const Call& call) {
-  return {static_cast<uint64_t>(call.integer("seed")), call.float32("view_noise"),
-          call.float32("pixel_jitter"), call.float32("smooth_weight")};
-}
+uint64_t read_seed(const Call& call) { return static_cast<uint64_t>(call.integer("seed")); }
 
 TrainingState* read_state(Call& call) {
   return mutated_structs<TrainingState>(call, "state").data<TrainingState>();
@@ -85,7 +79,7 @@ std::string step_schema(const std::string& name, const std::string& more) {
 }
 
 TrainingSettings read_settings(const Call& call, const View& rays) {
-  TrainingSettings settings{read_sampler(call),
+  TrainingSettings settings{read_seed(call),
                             call.int32("sample_budget"),
                             call.int32("sample_capacity"),
                             static_cast<int>(rays.size(0)),
@@ -129,7 +123,7 @@ const Operator<trace> kTrace(step_schema("field_trace_rays", ""));
 
 void draw(Call& call) {
   const View rays = read_rays(call);
-  field_draw_rays(call, read_photos(call), read_sampler(call), read_state(call),
+  field_draw_rays(call, read_photos(call), read_seed(call), read_state(call),
                   static_cast<int>(rays.size(0)), rays.data<TrainingRay>());
 }
 const Operator<draw> kDraw("field_draw_rays(*, " RAYGRID_PHOTO_ARGUMENTS ") -> ()");

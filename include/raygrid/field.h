@@ -54,7 +54,6 @@ struct DepthMap {
   int32_t height;
   float columns_per_pixel;
   float rows_per_pixel;
-  float weight;  // Times the depth loss's own.
 };
 
 struct Photos {
@@ -76,18 +75,8 @@ struct Photos {
 // The names of the built-in loss terms' settings, in the order of TrainingSettings::losses.
 std::vector<std::string_view> loss_setting_names();
 
-struct SamplerSettings {
-  uint64_t seed = 0;
-  // The colour network sees each ray's direction with about this much noise, in radians. It then
-  // cannot give every photo its own colours, and hide wrong geometry that way.
-  float view_noise = 0;
-  float pixel_jitter = 0;  // Rays pass through a square of this side about the pixel's centre.
-  // An error shows most where the photo is smooth. There a ray's weight rises by up to this much.
-  float smooth_weight = 0;
-};
-
 struct TrainingSettings {
-  SamplerSettings sampler;
+  uint64_t seed = 0;
   int sample_budget = 0;    // The ray count adapts so that a step has about this many samples.
   int sample_capacity = 0;  // A ray whose samples do not fit is left out of the loss.
   int max_rays = 0;
@@ -128,11 +117,8 @@ struct TrainingRay {
   float direction[3];  // Zero for a masked pixel.
   float background[3];
   float target[3];  // The photo's pixel over that background.
-  float view[3];    // The direction that the colour network sees.
   float vignetting;
-  float weight;  // Of its photo loss.
-  float depth;   // By its photo's depth map, or zero.
-  float depth_weight;
+  float depth;  // By its photo's depth map, or zero.
   float jitter;
   int32_t photo;
   int32_t pixel[2];  // Its column and row.
@@ -160,7 +146,7 @@ void field_gradients(Context& context, const FieldModel& model, const Photos& ph
 // The next three are parts of that step, for a caller that finds the gradient itself.
 
 // Draws the same rays. The rest of the `max_rays` have no direction, and are not kept.
-void field_draw_rays(Context& context, const Photos& photos, const SamplerSettings& settings,
+void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
                      const TrainingState* state, int max_rays, TrainingRay* rays);
 
 // Draws them, and also traces each until it is opaque.

@@ -154,7 +154,7 @@ RAYGRID_DEVICE float load_samples(const Training& training, const StepBuffers& b
     // The first of a run of 16 is never padding.
     const RayRecord ray = buffers.ray_records[__shfl_sync(kAllLanes, sample.ray, 0)];
     gradient = training.raw_gradient(sample, ray);
-    direction = ray.view;
+    direction = ray.direction;
   }
   reinterpret_cast<Features*>(memory.features.own().at(row, 0))[side] = features;
   if (side == 0) store_view(memory.colour_inputs.own().at(row, kLatent), direction);

@@ -46,7 +46,7 @@ struct AddRay {
     for (int channel = 0; channel < 3; ++channel) {
       const float error = found.error[channel];
       const float shown = is_clipped(ray.target[channel]) ? 0 : found.shown[channel];
-      const float cut = ray.weight * huber_delta / greater(std::abs(error), huber_delta);
+      const float cut = huber_delta / greater(std::abs(error), huber_delta);
       residual += cut * error * error;
       slope += cut * error * shown;
       curvature += cut * shown * shown;
@@ -69,8 +69,8 @@ struct AddRay {
     // The gradient is the Jacobian times the error, so over the error's size it stands in for the
     // Jacobian. Below this floor, the gradient comes from the other loss terms.
     constexpr float kSmallestError = 0.01F;
-    add_row(row, 1, 1.5F / (residual + ray.weight * kSmallestError * kSmallestError),
-            own.camera_slope, own.camera_curvature);
+    add_row(row, 1, 1.5F / (residual + kSmallestError * kSmallestError), own.camera_slope,
+            own.camera_curvature);
     const float r2 = squared_radius(camera, ray.pixel);
     add_row({1, r2, r2 * r2}, slope, curvature, own.vignetting_slope, own.vignetting_curvature);
   }

@@ -37,14 +37,6 @@ struct SampleGradient {
   float weight;
   float later;          // The sum of weight * that derivative over the samples behind it.
   float optical_depth;  // Not damped near the camera.
-  Vec3 colour;          // Over the weight.
-};
-
-// What a ray's samples should look like.
-struct RayTarget {
-  Vec3 colour;  // In the field's own exposure.
-  float depth;
-  float depth_weight;
 };
 
 struct LossContext {
@@ -56,11 +48,11 @@ struct LossContext {
 
 // What the backward pass needs of a ray. A dropped ray has a scale of zero.
 struct alignas(16) RayRecord {
-  Vec3 view;
+  Vec3 direction;
   RayGradient gradient;
   float scale;
   RaySums total;
-  RayTarget target;
+  float depth;  // By its photo's depth map, or zero.
 };
 
 struct LossRay {
@@ -80,7 +72,7 @@ struct LossTerm {
   // A cost that the ray pays in proportion to the sample's weight. The step adds these up, and
   // takes their gradient by the weights.
   RAYGRID_HD static float cost_of(const LossContext& /*context*/, const SampleRecord& /*sample*/,
-                                  const RayTarget& /*target*/) {
+                                  float /*depth*/) {
     return 0;
   }
 
@@ -98,10 +90,10 @@ struct PhotoLoss : LossTerm {
                           RayGradient& gradient) const {
     const Vec3 error = traced.pixel.error;
     const Vec3 limited{limit(error.x), limit(error.y), limit(error.z)};
-    const Vec3 by_pixel = limited * (2.0F / 3 * traced.ray.weight);
+    const Vec3 by_pixel = limited * (2.0F / 3);
     gradient.colour = gradient.colour + by_pixel * traced.pixel.gain;
     gradient.opacity -= dot(by_pixel, load_vector(traced.ray.background));
-    return traced.ray.weight * dot(limited, error * 2.0F - limited) / 3;
+    return dot(limited, error * 2.0F - limited) / 3;
   }
 
   [[nodiscard]] RAYGRID_HD float limit(float error) const {
@@ -173,36 +165,16 @@ struct DepthLoss : LossTerm {
 
   RAYGRID_HD float of_ray(const LossContext& /*context*/, const LossRay& traced,
                           RayGradient& /*gradient*/) const {
-    return weight * traced.ray.depth_weight;
+    return traced.ray.depth > 0 ? weight : 0;
   }
 
   [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& /*context*/, const SampleRecord& sample,
-                                         const RayTarget& target) const {
-    if (target.depth_weight == 0) return 0;
+                                         float depth) const {
+    if (depth == 0) return 0;
     // Its tails are long, so that a surface which is far off still feels the way.
-    const float error = 2 * (sample.distance - target.depth) / (sample.distance + target.depth);
+    const float error = 2 * (sample.distance - depth) / (sample.distance + depth);
     const float reward = 1 / std::sqrt(1 + 3 * error * error / (tolerance * tolerance));
-    return -weight * target.depth_weight * reward;
-  }
-};
-
-// Asks each sample for the pixel's colour, not only their blend (Sun et al., 2022). Fog could
-// otherwise mix any colour from layers.
-struct SampleColourLoss : LossTerm {
-  float weight;
-
-  void each_setting(const auto& visit) { visit("sample_colour_weight", weight); }
-
-  [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& context, const SampleRecord& sample,
-                                         const RayTarget& target) const {
-    const Vec3 error = sample.colour - target.colour;
-    return context.contracted ? weight / 3 * dot(error, error) : 0;
-  }
-
-  RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
-                            const RayRecord& ray, SampleGradient& gradient) const {
-    if (!context.contracted) return;
-    gradient.colour = gradient.colour + (sample.colour - ray.target.colour) * (2 * weight / 3);
+    return -weight * reward;
   }
 };
 
@@ -216,8 +188,8 @@ struct LossSum : Terms... {
   }
 
   [[nodiscard]] RAYGRID_HD float cost_of(const LossContext& context, const SampleRecord& sample,
-                                         const RayTarget& target) const {
-    return (... + Terms::cost_of(context, sample, target));
+                                         float depth) const {
+    return (... + Terms::cost_of(context, sample, depth));
   }
 
   RAYGRID_HD void of_sample(const LossContext& context, const SampleRecord& sample,
@@ -226,6 +198,6 @@ struct LossSum : Terms... {
   }
 };
 
-using Losses = LossSum<PhotoLoss, DistortionLoss, ClearingLoss, DepthLoss, SampleColourLoss>;
+using Losses = LossSum<PhotoLoss, DistortionLoss, ClearingLoss, DepthLoss>;
 
 }  // namespace raygrid

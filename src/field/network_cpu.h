@@ -68,11 +68,9 @@ struct CpuBatch {
 };
 
 // Traces rays together, a few samples of each at a time, so that little is spent on hidden ones.
-// view_of(ray) gives the direction that the colour network sees.
 // absorb(ray, step, place, batch row) returns whether the ray goes on.
-template <int Bytes, class Net, class ViewOf, class Absorb>
-void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const ViewOf& view_of,
-                const Absorb& absorb) {
+template <int Bytes, class Net, class Absorb>
+void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const Absorb& absorb) {
   constexpr int kMaxRays = kCpuBatch / 4;
   struct Active {
     int ray;
@@ -91,7 +89,7 @@ void trace_rays(CpuBatch<Net>& batch, const LiveRay* rays, int count, const View
       Active& fresh = active[active_count++];
       fresh.ray = waiting;
       fresh.step = rays[waiting].step;
-      encode_direction(view_of(rays[waiting]), fresh.view);
+      encode_direction(field.direction(rays[waiting].path), fresh.view);
     }
     const int share = lesser(kCpuBatch / active_count, 8);
     int row = 0;

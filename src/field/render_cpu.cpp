@@ -20,12 +20,10 @@ void render_patches(CpuBatch<Net>& batch, const Rendering& rendering, int first,
       if (rendering.start(batch.network.field, patch, i, rays[count])) ++count;
     }
   }
-  trace_rays<Bytes>(
-      batch, rays, count,
-      [&](const LiveRay& ray) { return batch.network.field.direction(ray.path); },
-      [&](int ray, int /*step*/, const SamplePlace& place, int row) {
-        return rendering.absorb(pixels[ray], place, batch.raw(row));
-      });
+  trace_rays<Bytes>(batch, rays, count,
+                    [&](int ray, int /*step*/, const SamplePlace& place, int row) {
+                      return rendering.absorb(pixels[ray], place, batch.raw(row));
+                    });
   for (int i = 0; i < count; ++i) rendering.finish(rays[i].id, pixels[i]);
 }
 

@@ -16,42 +16,37 @@ RAYGRID_HD float squared_radius(const float* camera, const int32_t* pixel) {
 
 struct RaySampler {
   Photos photos;
-  SamplerSettings settings;
+  uint64_t seed;
 
   // A random pixel over a random background. The field can match it only by being opaque where the
   // photo is, and clear where it is not.
   [[nodiscard]] RAYGRID_HD TrainingRay draw(int step, int id) const {
-    Random random(settings.seed, step, id);
+    Random random(seed, step, id);
     const uint32_t photo = random.below(photos.count);
     const PhotoRows& rows = photos.rows[photo];
     const uint32_t x = random.below(static_cast<uint32_t>(rows.width));
     const uint32_t held = random.below(static_cast<uint32_t>(rows.count));
     const auto y = static_cast<int32_t>(rows.first_row + held * rows.row_stride);
-    const uint8_t* bytes = pixel_at(rows, x, held);
-    const Vec3 colour = colour_at(bytes);
+    const int64_t pixel =
+        clamp<int64_t>(rows.first_pixel + held * rows.width + x, 0, photos.pixel_count - 1);
+    const uint8_t* bytes = photos.pixels + pixel * photos.channels;
+    const Vec3 colour{share(bytes[0]), share(bytes[1]), share(bytes[2])};
     const float alpha = photos.channels == 4 ? static_cast<float>(bytes[3]) / 255 : 1.0F;
     const float* camera = photos.cameras + int64_t{photo} * kCameraSize;
     const Vec3 background = random.uniform3();
 
     TrainingRay ray{};
     store_vector(ray.origin, camera_origin(camera));
-    ray.jitter = random.uniform();
-    const Vec3 within = (random.uniform3() + -0.5F) * settings.pixel_jitter + 0.5F;
-    const Vec3 direction = camera_direction(camera, static_cast<float>(x) + within.x,
-                                            static_cast<float>(y) + within.y);
-    // The sum of two uniform numbers has a variance of a sixth.
-    const Vec3 first = random.uniform3();
-    const Vec3 noise = (first - random.uniform3()) * (std::sqrt(6.0F) * settings.view_noise);
-    store_vector(ray.direction, direction);
-    store_vector(ray.view, normalized(direction + noise));
+    store_vector(ray.direction, camera_direction(camera, static_cast<float>(x) + 0.5F,
+                                                 static_cast<float>(y) + 0.5F));
     store_vector(ray.background, background);
     store_vector(ray.target, colour * alpha + background * (1 - alpha));
+    ray.jitter = random.uniform();
     ray.photo = static_cast<int32_t>(photo);
     ray.pixel[0] = static_cast<int32_t>(x);
     ray.pixel[1] = y;
     ray.kept = 1;
     ray.vignetting = vignetting(ray, camera);
-    ray.weight = weight(rows, x, held, colour);
     look_up_depth(ray);
     if (photos.channels == 4 && is_masked(bytes)) {
       // With no direction it takes no samples, and the ray count grows to make up for it.
@@ -62,36 +57,6 @@ struct RaySampler {
   }
 
  private:
-  // SSIM divides a squared error by twice the local variance plus a constant (Wang et al., 2004).
-  [[nodiscard]] RAYGRID_HD float weight(const PhotoRows& rows, int64_t x, int64_t row,
-                                        Vec3 colour) const {
-    if (settings.smooth_weight == 0) return 1;
-    constexpr int kNeighbours = 6;
-    constexpr float kStabiliser = 9e-4F;
-    float differences = 0;
-    RAYGRID_UNROLL
-    for (int i = 0; i < kNeighbours; ++i) {
-      const int64_t down = i / 2 * 2 - 2;
-      const int64_t across = (i % 2 * 2 - 1) * (down == 0 ? 2 : 1);
-      const uint8_t* bytes = pixel_at(rows, clamp<int64_t>(x + across, 0, rows.width - 1),
-                                      clamp<int64_t>(row + down, 0, rows.count - 1));
-      const Vec3 difference = colour_at(bytes) - colour;
-      differences += dot(difference, difference) / (3 * kNeighbours);
-    }
-    const float raised = 1 + settings.smooth_weight * kStabiliser / (differences + kStabiliser);
-    return raised / (1 + settings.smooth_weight / 2);
-  }
-
-  [[nodiscard]] RAYGRID_HD const uint8_t* pixel_at(const PhotoRows& rows, int64_t x,
-                                                   int64_t row) const {
-    const int64_t pixel = rows.first_pixel + row * rows.width + x;
-    return photos.pixels + clamp<int64_t>(pixel, 0, photos.pixel_count - 1) * photos.channels;
-  }
-
-  RAYGRID_HD static Vec3 colour_at(const uint8_t* bytes) {
-    return {share(bytes[0]), share(bytes[1]), share(bytes[2])};
-  }
-
   [[nodiscard]] RAYGRID_HD float vignetting(const TrainingRay& ray, const float* camera) const {
     if (photos.vignetting == nullptr) return 1;
     const Vec3 terms = load_vector(photos.vignetting + int64_t{3} * ray.photo);
@@ -110,7 +75,6 @@ struct RaySampler {
     const int64_t index = map.first_cell + cell(ray.pixel[0], map.columns_per_pixel, map.width) +
                           cell(ray.pixel[1], map.rows_per_pixel, map.height) * map.width;
     ray.depth = photos.depths[clamp<int64_t>(index, 0, photos.depth_count - 1)];
-    ray.depth_weight = ray.depth > 0 ? map.weight : 0;
   }
 
   RAYGRID_HD static float share(uint8_t byte) { return static_cast<float>(byte) * (1.0F / 255); }

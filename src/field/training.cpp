@@ -51,7 +51,7 @@ std::vector<std::string_view> loss_setting_names() {
 Training::Training(const FieldModel& model, const Photos& photos, const TrainingSettings& settings,
                    TrainingState* state, TrainingRay* step_rays)
     : field(model),
-      sampler{photos, settings.sampler},
+      sampler{photos, settings.seed},
       plan{state, settings.sample_budget, settings.max_rays},
       losses{},
       rays(step_rays),
@@ -80,10 +80,10 @@ void field_gradients(Context& context, const FieldModel& model, const Photos& ph
   for_each(context, 1, FinishStep{training.plan, sums, control});
 }
 
-void field_draw_rays(Context& context, const Photos& photos, const SamplerSettings& settings,
+void field_draw_rays(Context& context, const Photos& photos, uint64_t seed,
                      const TrainingState* state, int max_rays, TrainingRay* rays) {
   validate(photos);
-  for_each(context, max_rays, DrawRay{{photos, settings}, state, 0, rays});
+  for_each(context, max_rays, DrawRay{{photos, seed}, state, 0, rays});
 }
 
 void field_trace_rays(Context& context, const FieldModel& model, const Photos& photos,

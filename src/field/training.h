@@ -14,7 +14,7 @@ struct TracedRay {
   RaySums sums{};
   int samples = 0;
   int last_step = 0;
-  RayTarget target{};
+  float depth = 0;  // By its photo's depth map, or zero.
 };
 
 struct Training {
@@ -46,11 +46,7 @@ struct Training {
     return field.start(lanes, load_vector(ray.origin), load_vector(ray.direction), ray.jitter, id);
   }
 
-  [[nodiscard]] RAYGRID_HD TracedRay open(int id) const {
-    const TrainingRay& ray = rays[id];
-    const Vec3 gain = ShownPixel(sampler.photos, ray, {}, 0).gain;
-    return {.target = {load_vector(ray.target) / gain, ray.depth, ray.depth_weight}};
-  }
+  [[nodiscard]] RAYGRID_HD TracedRay open(int id) const { return {.depth = rays[id].depth}; }
 
   // Adds each lane's sample to the ray. `index` is the ray's place among the live ones, and a lane
   // that is not `present` is padding.
@@ -73,7 +69,7 @@ struct Training {
     const Vec3 colour =
         traced.sums.colour +
         Vec3{running_sum(lanes, own.x), running_sum(lanes, own.y), running_sum(lanes, own.z)};
-    const float own_cost = sample.weight * losses.cost_of(loss_context(), sample, traced.target);
+    const float own_cost = sample.weight * losses.cost_of(loss_context(), sample, traced.depth);
     const float cost = traced.sums.cost + running_sum(lanes, own_cost);
     sample.so_far = {
         colour, add_moments(lanes, traced.sums.moments, sample.weight, sample.position, field.step),
@@ -118,7 +114,7 @@ struct Training {
       feedback[live.id] = found;
     }
     const float scale = kept ? plan.state->loss_scale : 0;
-    return {load_vector(ray.view), gradient, scale, traced.sums, traced.target};
+    return {load_vector(ray.direction), gradient, scale, traced.sums, traced.depth};
   }
 
   // Adds a closed ray to its photo's exposure sums, through add(sum, term).
@@ -136,8 +132,7 @@ struct Training {
       // step would be too short.
       const float error = pixel.error[channel];
       const float shown = pixel.shown[channel];
-      const float cut =
-          ray.weight * losses.huber_delta / greater(std::abs(error), losses.huber_delta);
+      const float cut = losses.huber_delta / greater(std::abs(error), losses.huber_delta);
       add(exposure.slope + channel, (2.0F / 3) * cut * error * shown);
       add(exposure.curvature + channel, (2.0F / 3) * cut * shown * shown);
     }
@@ -150,18 +145,18 @@ struct Training {
     const RayGradient& by_ray = ray.gradient;
     SampleGradient gradient{
         dot(by_ray.colour, sample.colour) + by_ray.opacity +
-            losses.cost_of(loss_context(), sample, ray.target),
+            losses.cost_of(loss_context(), sample, ray.depth),
         dot(by_ray.colour, ray.total.colour - sample.so_far.colour) +
             by_ray.opacity * (ray.total.moments.weight - sample.so_far.moments.weight) +
             (ray.total.cost - sample.so_far.cost),
-        0, by_ray.colour};
+        0};
     losses.of_sample(loss_context(), sample, ray, gradient);
     const float reached = lesser(sample.distance / damping_distance, 1.0F);
     const float damped = ray.scale * reached * reached;
     const Vec3 sigmoid_slope = sample.colour * (sample.colour * -1.0F + 1.0F);
     const float through_weights =
         optical_depth_gradient(sample.transmittance_after, gradient.weight, gradient.later);
-    return {gradient.colour * sigmoid_slope * (sample.weight * damped),
+    return {by_ray.colour * sigmoid_slope * (sample.weight * damped),
             (through_weights * damped + gradient.optical_depth * ray.scale) * sample.optical_depth};
   }
 };

@@ -37,9 +37,6 @@ class Share {
     std::vector<TracedRay> traced;
     traced.reserve(live_.size());
     for (const LiveRay& ray : live_) traced.push_back(training_.open(ray.id));
-    const auto view_of = [&](const LiveRay& ray) {
-      return load_vector(training_.rays[ray.id].view);
-    };
     std::vector<uint8_t> fits(live_.size(), 1);
     const auto absorb = [&](int ray, int step, const SamplePlace& place, int row) {
       const SampleRecord record = training_.absorb(SingleLane{}, traced[ray], ray, true,
@@ -56,7 +53,7 @@ class Share {
       return !training_.is_opaque(traced[ray]);
     };
     with_simd([&]<int Bytes>(Constant<Bytes>) {
-      trace_rays<Bytes>(batch_, live_.data(), static_cast<int>(live_.size()), view_of, absorb);
+      trace_rays<Bytes>(batch_, live_.data(), static_cast<int>(live_.size()), absorb);
     });
     for (size_t i = 0; i < live_.size(); ++i) {
       records_.push_back(training_.close(live_[i], traced[i], fits[i] != 0, sums_));
@@ -99,7 +96,7 @@ class Share {
     for (int i = 0; i < count; ++i) {
       const RayRecord& ray = records_[samples[i].record.ray];
       std::copy_n(samples[i].features, Net::kEncoded, batch_.features(i));
-      encode_direction(ray.view, batch_.view_features(i));
+      encode_direction(ray.direction, batch_.view_features(i));
       const RawSample gradient = training_.raw_gradient(samples[i].record, ray);
       store_vector(gradients_.back()[i], gradient.colour);
       density_gradients[i] = gradient.density;

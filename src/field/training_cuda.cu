@@ -131,8 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   for (auto index = static_cast<int>(thread_index() / kWarpSize); index < live_count;) {
     const LiveRay ray = buffers.live_rays[index];
-    if (side == 0)
-      store_view(samples.rows[lanes.rank()].view, load_vector(training.rays[ray.id].view));
+    if (side == 0) store_view(samples.rows[lanes.rank()].view, field.direction(ray.path));
     SampleQueue queue(memory.queues[warp_index()], ray.step);
     TracedRay traced = training.open(ray.id);
     bool fits = true;

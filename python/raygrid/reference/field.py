@@ -88,12 +88,12 @@ def field_loss(
         direction_shifts: the same for the directions.
     """
     rays, like = rays.rows(rays["kept"] == 1), parameters["grid.table"]
-    origins, directions, jitter, views = (
-        rays[name].to(like) for name in ("origin", "direction", "jitter", "view")
+    origins, directions, jitter = (
+        rays[name].to(like) for name in ("origin", "direction", "jitter")
     )
     samples = _march(field, origins, directions, jitter)[0]
     positions = samples.positions(origins + origin_shifts, directions + direction_shifts)
-    where = positions, samples.per_sample(views)
+    where = positions, samples.per_sample(directions)
     with torch.no_grad():  # Hidden samples count for nothing, and most are hidden.
         blend = composite(samples, *field_values(field, parameters, *where))
     visible = blend.transmittance >= settings.min_transmittance

@@ -28,18 +28,17 @@ class StepRays(NamedTuple):
     target: Tensor
     gain: Tensor
     """The exposure times the vignetting."""
-    weight: Tensor
     depth: Tensor
-    depth_weight: Tensor
+    """By the photo's depth map, or zero."""
     kept: Tensor
 
 
 def step_rays(rays: Structs, gains: Tensor, kept: Tensor, like: Tensor) -> StepRays:
     """From a step's TrainingRays and the photos' gains, in the dtype of `like`."""
-    names = "background", "target", "vignetting", "weight", "depth", "depth_weight"
-    background, target, vignetting, *rest = (rays[name].to(like, copy=True) for name in names)
+    names = "background", "target", "vignetting", "depth"
+    background, target, vignetting, depth = (rays[name].to(like, copy=True) for name in names)
     gain = gains[rays["photo"].to(gains.device, torch.int64)] * vignetting[:, None]
-    return StepRays(background, target, gain, rest[0], rest[1], rest[2], kept)
+    return StepRays(background, target, gain, depth, kept)
 
 
 class StepLoss(NamedTuple):
@@ -89,23 +88,16 @@ def step_loss(
     pixels = blend.values * gain + (1 - blend.opacity[:, None]) * rays.background
     limited = torch.where(clipped & (pixels > 1), rays.target, pixels)
 
-    photo = rays.weight * photo_loss(limited, rays.target, settings.huber_delta)
+    photo = photo_loss(limited, rays.target, settings.huber_delta)
     risen = ((step + 1) / settings.distortion_steps).clamp_max(1)
     distortion = operators.distortion_loss(_in_steps(layout, samples), blend.weights)
     reported = (photo + settings.distortion_weight * risen * distortion).where(rays.kept, 0).sum()
 
-    cost = 0.0
-    if settings.depth_weight > 0:
-        known, t = rays.depth[samples.ray_index], samples.t_middle
-        error = 2 * (t - known) / (t + known).clamp_min(1e-30) / settings.depth_tolerance
-        weight = settings.depth_weight * rays.depth_weight * rays.kept
-        cost = -weight[samples.ray_index] * (1 + 3 * error.square()).rsqrt()
-        reported = reported + weight.sum()
-    if layout.space.contracted and settings.sample_colour_weight > 0:
-        wanted = (rays.target / gain.detach()).nan_to_num(0)[samples.ray_index]
-        spread = (colour - wanted).square().mean(1) * rays.kept[samples.ray_index]
-        cost = cost + settings.sample_colour_weight * spread
-    reported = reported + (blend.weights * cost).sum()
+    known, t = rays.depth[samples.ray_index], samples.t_middle
+    error = 2 * (t - known) / (t + known).clamp_min(1e-30) / settings.depth_tolerance
+    counts = (rays.depth > 0) & rays.kept
+    reward = blend.weights * (1 + 3 * error.square()).rsqrt() * counts[samples.ray_index]
+    reported = reported + settings.depth_weight * (counts.sum() - reward.sum())
 
     total = reported
     if layout.space.contracted and settings.clearing_steps > 0:

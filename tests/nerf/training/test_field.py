@@ -26,13 +26,9 @@ SETTINGS = nerf.Settings(
     cone=1 / 64,
     warmup_steps=16,
     clearing_weight=0.02,
-    view_noise=0.1,
-    smooth_weight=4.0,
-    sample_colour_weight=0.05,
     depth_weight=0.02,
     pose_rate=0,
     lens_rate=0,
-    pixel_jitter=0,
 )
 RENDER_TOLERANCE = {"cpu": 4e-4, "cuda": 3e-3}
 

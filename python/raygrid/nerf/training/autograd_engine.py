@@ -145,7 +145,7 @@ class AutogradEngine:
         moving = {"by_origin": origins, "by_direction": directions}
         moving = {name: t.detach().requires_grad_(with_feedback) for name, t in moving.items()}
         with torch.autocast("cuda", torch.float16, self._is_static, cache_enabled=False):
-            where = samples.positions(*moving.values()), samples.per_sample(rays["view"])
+            where = samples.positions(*moving.values()), samples.per_sample(directions)
             density, colour = field.evaluate(*where)
         kept, photo = (rays["kept"] != 0) & ~samples.dropped, rays["photo"].long()
         known = step_rays(rays, work.exposures.own["gain"], kept, origins)
@@ -200,7 +200,7 @@ class AutogradEngine:
     ) -> None:
         """As `Training::add_to_exposure` does."""
         delta, shown = self._work.settings.huber_delta, colour * rays.gain
-        counts = (rays.kept * rays.weight)[:, None] * ~is_clipped(rays.target)
+        counts = rays.kept[:, None] & ~is_clipped(rays.target)
         slope = shown * counts * (2 / 3 * delta) / error.abs().clamp_min(delta)
         table = self._work.exposures.own
         if self._is_static:

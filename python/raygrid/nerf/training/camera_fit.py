@@ -21,6 +21,7 @@ _POSE = 6
 _SAME_LENS = 0.05  # A gap in the log focal length that is wider than this parts two lenses.
 _CURVATURE_MEMORY = 0.8
 _DAMPING = 1e-4
+_POSE_SHRINKAGE, _LENS_SHRINKAGE = 0.02, 0.002
 _AMPLE_SIGNAL = 0.25  # Steps have their full length once this share of the slopes is not noise.
 # In radians, or in shares of the camera distance or the focal length.
 _LONGEST_STEP = 2e-3
@@ -77,12 +78,12 @@ class CameraFit:
         curvature = self._by_lens(lens - taken[:, :, 1:])
         slope = self._by_lens(slopes[:, _POSE:] - taken[:, :, 0])
         lens_steps = np.linalg.solve(curvature, slope[..., None])[..., 0]
-        lens_steps = _limited(lens_steps, self._longest) + settings.lens_shrinkage * self.lenses
+        lens_steps = _limited(lens_steps, self._longest) + _LENS_SHRINKAGE * self.lenses
         lens_steps *= rate * settings.lens_rate
         self.lenses -= lens_steps
         # The field follows any slow drift of the cameras, so only the shrinkage holds them back.
         steps = _limited(solved[:, :, 0] / self._units, self._longest) * self._units
-        steps = rate * settings.pose_rate * (steps + settings.pose_shrinkage * self.poses)
+        steps = rate * settings.pose_rate * (steps + _POSE_SHRINKAGE * self.poses)
         if settings.pose_rate > 0:
             self.poses -= steps - (solved[:, :, 1:] @ lens_steps[self._lens_of, :, None])[..., 0]
         # The world as a whole stays where the capture has it.

@@ -47,7 +47,7 @@ class FlatParameters:
         if self.half is not None:
             self.half.copy_(self.values)
 
-    def adam_step(self, control: Structs, betas: tuple[float, float], epsilon: float) -> None:
+    def adam_step(self, control: Structs, betas: tuple[float, float]) -> None:
         """Also zeroes the gradients."""
         ops.adam_step(
             parameters=self.values,
@@ -58,17 +58,15 @@ class FlatParameters:
             control=control.data[0].view(torch.float32),
             beta1=betas[0],
             beta2=betas[1],
-            epsilon=epsilon,
+            epsilon=1e-15,
             skip_zeros=True,
         )
 
-    def decay(
-        self, name: str, learning_rate: Tensor, rate: float, part: slice = slice(None)
-    ) -> None:
+    def decay(self, name: str, learning_rate: Tensor, rate: float) -> None:
         span = self._spans[name]
         ops.field_decay(
-            parameters=self.values[span][part],
-            half_parameters=None if self.half is None else self.half[span][part],
+            parameters=self.values[span],
+            half_parameters=None if self.half is None else self.half[span],
             learning_rate=learning_rate,
             rate=rate,
         )

@@ -13,6 +13,8 @@ from raygrid.nerf.training.camera_fit import CameraFit
 from raygrid.nerf.training.residency import send
 from raygrid.nerf.training.workspace import Workspace
 
+FEEDBACK_PERIOD = 4
+"""One step in so many finds the gradient by each ray."""
 _SUMS = "camera_slope", "camera_curvature", "vignetting_slope", "vignetting_curvature"
 _RAYS_A_PHOTO = 128
 """A fit waits for about this many."""

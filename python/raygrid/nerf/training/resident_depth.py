@@ -15,7 +15,6 @@ def depth_arguments(
     maps: Sequence[DepthMap | None],
     cameras: Sequence[Camera],
     scale: float,
-    point_weight: float,
     device: torch.device,
 ) -> dict[str, Any]:
     """For the native operators that draw rays. `scale` is that of scene space."""
@@ -33,7 +32,6 @@ def depth_arguments(
         height=heights,
         columns_per_pixel=widths / [camera.width for camera in cameras],
         rows_per_pixel=heights / [camera.height for camera in cameras],
-        weight=[1 if m is None or m.is_sensor else point_weight for m in maps],
     )
     depths = np.concatenate([m.distance.numpy().ravel() for m in maps if m is not None])
     return {

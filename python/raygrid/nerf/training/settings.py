@@ -110,19 +110,8 @@ class Settings:
     pose_rate: float = 0.5
     lens_rate: float = 0.5
     vignetting_rate: float = 0.1
-    pose_shrinkage: float = 0.02
-    lens_shrinkage: float = 0.002
-    view_noise: float = 0.0
-    pixel_jitter: float = 0.0
     depth_weight: float = 3e-3
     depth_tolerance: float = 0.05
-    point_weight: float = 1.0
-    sample_colour_weight: float = 0.0
-    level_decay: tuple[float, float] = (1.0, 1.0)
-    smooth_weight: float = 0.0
-    epsilon: float = 1e-15
-    network_decay: float = 1.0
-    feedback_period: int = 4
 
     def __post_init__(self) -> None:
         positive = "cells_per_pixel", "pixels_per_step", "cone", "learning_rate", "huber_delta"

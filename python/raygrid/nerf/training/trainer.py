@@ -23,7 +23,7 @@ from raygrid.nerf.training.exposure import EXPOSURE_MEMBERS, Exposures
 from raygrid.nerf.training.fused_engine import FusedEngine
 from raygrid.nerf.training.graphs import RoundsInFlight, capture_graph
 from raygrid.nerf.training.parameters import FlatParameters
-from raygrid.nerf.training.refinement import Refinement
+from raygrid.nerf.training.refinement import FEEDBACK_PERIOD, Refinement
 from raygrid.nerf.training.replicas import GradientExchange, PooledPhotos
 from raygrid.nerf.training.residency import ResidentPhotos, room_for_photos
 from raygrid.nerf.training.resident_depth import depth_arguments
@@ -90,9 +90,7 @@ class Trainer:
             control=Structs.of("AdamControl", device),
             rays=Structs.of("TrainingRay", device, max(budget // 2, 64)),
             feedback=Structs.of("RayFeedback", device, max(budget // 2, 64)),
-            depth=depth_arguments(
-                depth, photos.cameras, layout.space.scale, settings.point_weight, device
-            ),
+            depth=depth_arguments(depth, photos.cameras, layout.space.scale, device),
             seed=(settings.seed + ranks.rank * _RANK_SEED_STRIDE) % 2**63,
             sample_budget=budget,
             # Room for the count's noise, and for one ray of any likely length.
@@ -208,9 +206,7 @@ class Trainer:
 
     def apply_gradients(self) -> None:
         """The second half of a step."""
-        self.work.parameters.adam_step(
-            self.work.control, self.settings.betas, self.settings.epsilon
-        )
+        self.work.parameters.adam_step(self.work.control, self.settings.betas)
 
     def decay_parameters(self) -> None:
         """A round's weight decay at once: each step touches only some of a table's rows."""
@@ -218,20 +214,7 @@ class Trainer:
         share = min(work.sample_budget * self.ranks.count / 2**18, 1)
         rate = ROUND_STEPS * share * self.settings.weight_decay
         for name in work.parameters.named:
-            own_rate = (
-                rate * self._scarcity
-                if name.endswith("table")
-                else rate * self.settings.network_decay
-            )
-            if name == "grid.table" and self.settings.level_decay != (1, 1):
-                levels, (coarse, fine) = self.field.layout.grid_levels, self.settings.level_decay
-                for index, level in enumerate(levels):
-                    factor = coarse * (fine / coarse) ** (index / (len(levels) - 1))
-                    part = slice(4 * level.first_row, 4 * (level.first_row + level.rows))
-                    work.parameters.decay(
-                        name, work.control["learning_rate"], own_rate * factor, part
-                    )
-                continue
+            own_rate = rate * self._scarcity if name.endswith("table") else rate
             work.parameters.decay(name, work.control["learning_rate"], own_rate)
 
     def refit_exposures(self) -> None:
@@ -289,9 +272,7 @@ class Trainer:
                     state = rounds.follow(work.state) if rounds else work.state
                     last = None if state is None else StepStatistics(**state.read())
                     if self.steps % ROUND_STEPS == 0:
-                        rays = (
-                            last.rays * ROUND_STEPS // self.settings.feedback_period if last else 0
-                        )
+                        rays = last.rays * ROUND_STEPS // FEEDBACK_PERIOD if last else 0
                         # The field says little of the cameras until it has a shape.
                         self.refinement.end_round(rays, rate / self._highest_rate * (warmth == 1))
                 now = self.ranks.greatest(time.perf_counter() - origin)
@@ -307,7 +288,7 @@ class Trainer:
         s = self.settings
         refines = max(s.pose_rate, s.lens_rate, s.vignetting_rate) > 0
         for step in range(self.steps, self.steps + count):
-            self.compute_gradients(refines and step % s.feedback_period == 0)
+            self.compute_gradients(refines and step % FEEDBACK_PERIOD == 0)
             self.apply_gradients()
         if (self.steps + count) % ROUND_STEPS == 0:
             self.decay_parameters()

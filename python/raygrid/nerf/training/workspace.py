@@ -67,10 +67,8 @@ class Workspace:
     @property
     def sampler_arguments(self) -> dict[str, Any]:
         """For the native operators that draw rays."""
-        names = "view_noise", "pixel_jitter", "smooth_weight"
-        noise = {name: getattr(self.settings, name) for name in names}
         buffers = {"state": self.state.data, "rays": self.rays.data}
-        return self.photos.arguments | buffers | self.depth | noise | {"seed": self.seed}
+        return self.photos.arguments | buffers | self.depth | {"seed": self.seed}
 
     @property
     def occupancy_threshold(self) -> float:
