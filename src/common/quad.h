@@ -60,9 +60,8 @@ struct alignas(16) Quad {
   }
 
   RAYGRID_HD friend Quad multiply_add(Quad a, Quad b, Quad c) {
-    Quad result = c;
-    for (int i = 0; i < 4; ++i) result.lanes[i] = std::fma(a[i], b[i], c[i]);
-    return result;
+    const auto lane = [&](int i) { return std::fma(a[i], b[i], c[i]); };
+    return {lane(0), lane(1), lane(2), lane(3)};
   }
 };
 

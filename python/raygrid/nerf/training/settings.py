@@ -107,10 +107,10 @@ class Settings:
     clearing_weight: float = 1.5e-3
     clearing_steps: int = 320
     exposure_rate: float = 0.5
-    pose_rate: float = 0.5
-    lens_rate: float = 0.5
-    vignetting_rate: float = 0.1
-    depth_weight: float = 3e-3
+    pose_rate: float = 1.0
+    lens_rate: float = 1.0
+    vignetting_rate: float = 0.5
+    depth_weight: float = 0.015
     depth_tolerance: float = 0.05
 
     def __post_init__(self) -> None:
