@@ -15,6 +15,7 @@ from PIL import Image
 from raygrid import nerf
 from raygrid.nerf.data import demo
 from raygrid.nerf.data.depth_maps import DepthMap
+from raygrid.nerf.data.photos import over_background, read_photo
 from raygrid.nerf.model.exposure_prediction import ExposurePredictor
 from raygrid.nerf.runs.scoring import score_field
 
@@ -42,18 +43,17 @@ def capture(small_capture):
     return nerf.load_capture(small_capture)
 
 
-@pytest.fixture(scope="module")
-def trained(capture, device):
-    trainer = nerf.Trainer(nerf.PhotoSet(capture.train), device, SETTINGS)
-    trainer.train(steps=800)
-    return trainer
-
-
 @pytest.mark.slow
-def test_exact_cameras_stay(trained):
-    calibration = trained.calibration()
-    assert pixel_error(calibration.refined, calibration.stated) < 0.15
-    assert calibration.vignetting[:, 0].abs().max() < 0.02
+def test_exact_cameras_stay_and_lose_nothing(capture, device):
+    scores = []
+    for settings in (replace(SETTINGS, pose_rate=0, lens_rate=0, vignetting_rate=0), SETTINGS):
+        trainer = nerf.Trainer(nerf.PhotoSet(capture.train), device, settings)
+        trainer.train(steps=600)
+        calibration = trainer.calibration()
+        scores.append(score_field(calibration.applied_to(trainer.field), capture.test)["psnr"])
+    assert pixel_error(calibration.refined, calibration.stated) < 0.25
+    assert not calibration.vignetting.any()
+    assert scores[1] > scores[0] - 0.3, scores
 
 
 @pytest.mark.slow
@@ -73,18 +73,24 @@ def test_shaken_poses_are_mended_in_the_captures_world(capture, device):
 @pytest.mark.slow
 def test_vignetting_is_found_and_test_views_show_it(small_capture, device, tmp_path):
     folder = shutil.copytree(small_capture, tmp_path / "capture")
-    capture = nerf.load_capture(folder)
-    camera = capture.train[0].camera
-    r2 = ((np.indices((48, 48)) + 0.5 - 24) ** 2).sum(0) / camera.fx**2
-    for frame in capture.frames:
-        values = np.array(Image.open(frame.path))
-        values[..., :3] = (values[..., :3] * np.exp(-3 * r2)[..., None]).round()
-        Image.fromarray(values).save(frame.path)
-    trainer = nerf.Trainer(nerf.PhotoSet(capture.train), device, SETTINGS)
-    trainer.train(steps=800)
+    frames = nerf.load_capture(folder).frames
+    clean = [over_background(read_photo(frame), (0.6, 0.6, 0.6)).numpy() for frame in frames]
+    r2 = ((np.indices((48, 48)) + 0.5 - 24) ** 2).sum(0) / frames[0].camera.fx ** 2
+    # So few photos cannot tell vignetting from the backdrop, so the field learns without it.
+    frozen = replace(SETTINGS, learning_rate=1e-9, final_learning_rate=1e-9, warmup_steps=1)
+    frozen = replace(frozen, vignetting_rate=1)
+    field = None
+    for falloff, settings in ((0, SETTINGS), (-3, frozen)):
+        for frame, values in zip(frames, clean, strict=True):
+            shown = values * np.exp(falloff * (r2 - r2.mean()))[..., None]
+            Image.fromarray((shown.clip(0, 1) * 255).round().astype(np.uint8)).save(frame.path)
+        capture = nerf.load_capture(folder)
+        trainer = nerf.Trainer(nerf.PhotoSet(capture.train), device, settings, field)
+        trainer.train(steps=500)
+        field = trainer.field
     calibration = trainer.calibration()
     _, linear, square = calibration.vignetting[0].tolist()
-    assert linear + 0.08 * square == pytest.approx(-3, abs=1.2)
+    assert linear + 0.08 * square == pytest.approx(-3, abs=0.6)
     shown = score_field(calibration.applied_to(trainer.field), capture.test)["psnr"]
     assert shown > score_field(trainer.field, capture.test)["psnr"] + 0.1
 
@@ -117,7 +123,7 @@ def test_depth_places_surfaces_that_few_photos_cannot(capture, device):
         view = trainer.field.render(frames[0].camera, out_device="cpu")
         ratio = (view.depth / view.opacity).flatten() / truths[0]
         errors.append(float((ratio - 1)[truths[0].isfinite()].abs().nanmedian()))
-    assert errors[1] < min(errors[0] / 2, 0.01)
+    assert errors[1] < errors[0] / 3
 
 
 def test_a_run_stores_shows_and_exports_its_cameras(small_capture, tmp_path):

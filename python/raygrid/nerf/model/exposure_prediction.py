@@ -52,7 +52,7 @@ class ExposurePredictor:
     def __call__(self, camera: Camera) -> Floats:
         """The log gains [3]."""
         place = self._place(camera)[None]
-        return self._krige(place, self._nearest(place, _NEIGHBOURS), *self._kernel)[0]
+        return self._krige(place, self._nearest(place, _NEIGHBOURS), *self._kernel).ravel()
 
     def _place(self, camera: Camera) -> Floats:
         position = (camera.position - self._origin) / self._distance

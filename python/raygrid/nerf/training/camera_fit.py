@@ -26,6 +26,7 @@ _AMPLE_SIGNAL = 0.25  # Steps have their full length once this share of the slop
 # In radians, or in shares of the camera distance or the focal length.
 _LONGEST_STEP = 2e-3
 _LONGEST_STEP_PIXELS = 0.7  # If that is longer.
+_BIAS_PIXELS = 0.25  # About how far off a refined pose leaves its picture.
 _LARGEST_VIGNETTING = 1.0
 
 
@@ -48,9 +49,8 @@ class CameraFit:
         self.lenses, self.falloffs = np.zeros((2, len(firsts), 2))
         self.curvatures = np.zeros((len(cameras), _POSE + 2, _POSE + 2))
         self.slopes = np.zeros((len(cameras), _POSE))
-        self._longest = max(
-            _LONGEST_STEP, _LONGEST_STEP_PIXELS / float(np.median(self._rows[:, 12]))
-        )
+        self._pixel = 1 / float(np.median(self._rows[:, 12]))
+        self._longest = max(_LONGEST_STEP, _LONGEST_STEP_PIXELS * self._pixel)
         self._units = np.repeat([space.camera_distance, 1.0], 3)
         self._similarities = _similarities(self._rows[:, 3:12:4] / space.camera_distance)
 
@@ -62,7 +62,10 @@ class CameraFit:
         memory = np.where(size > 2 * known, 0, _CURVATURE_MEMORY)[:, None, None]
         self.curvatures[:] = memory * self.curvatures + (1 - memory) * fresh
         self._step_cameras(sums["camera_slope"], rate, settings)
-        self._step_vignetting(sums, rate * settings.vignetting_rate)
+        self._hold_world(rate)
+        # An object alone lies in the middle of each picture, where its own colours explain as much.
+        if self._space.contracted:
+            self._step_vignetting(sums, rate * settings.vignetting_rate)
 
     def _step_cameras(self, slopes: Floats, rate: float, settings: Settings) -> None:
         """The poses are eliminated from each lens's equations by their Schur complement."""
@@ -77,7 +80,7 @@ class CameraFit:
         taken = shared.transpose(0, 2, 1) @ solved
         curvature = self._by_lens(lens - taken[:, :, 1:])
         slope = self._by_lens(slopes[:, _POSE:] - taken[:, :, 0])
-        lens_steps = np.linalg.solve(curvature, slope[..., None])[..., 0]
+        lens_steps = np.asarray(np.linalg.solve(curvature, slope[..., None])[..., 0], np.float64)
         lens_steps = _limited(lens_steps, self._longest) + _LENS_SHRINKAGE * self.lenses
         lens_steps *= rate * settings.lens_rate
         self.lenses -= lens_steps
@@ -86,10 +89,23 @@ class CameraFit:
         steps = rate * settings.pose_rate * (steps + _POSE_SHRINKAGE * self.poses)
         if settings.pose_rate > 0:
             self.poses -= steps - (solved[:, :, 1:] @ lens_steps[self._lens_of, :, None])[..., 0]
-        # The world as a whole stays where the capture has it.
-        scaled = (self.poses / self._units).ravel()
-        drift = self._similarities @ np.einsum("ij,i->j", self._similarities, scaled)
-        self.poses -= drift.reshape(-1, _POSE) * self._units
+
+    def _hold_world(self, rate: float) -> None:
+        """Takes out the part of the corrections that only moves, turns or scales the world.
+
+        Large corrections are the stated poses' errors, and count alike in every direction. Small
+        ones count as far as they show in the pictures, since the fit's own bias lies in the rest.
+        """
+        poses = self.poses / self._units
+        shows = _damped(self.curvatures)[:, :_POSE, :_POSE] * np.outer(self._units, self._units)
+        shows /= np.einsum("pii", shows).mean() / _POSE
+        variance = np.einsum("pi,pij,pj->", poses, shows, poses) / poses.size
+        bias = (_BIAS_PIXELS * self._pixel) ** 2 * np.eye(_POSE)
+        basis = self._similarities.reshape(len(poses), _POSE, -1)
+        weighted = np.linalg.solve(variance * shows + bias, shows @ basis)
+        normal = np.einsum("pia,pib->ab", weighted, basis)
+        drift = np.linalg.lstsq(normal, np.einsum("pia,pi->a", weighted, poses), rcond=None)[0]
+        self.poses -= rate * (basis @ drift) * self._units
 
     def _confidence(self, slopes: Floats, steps: Floats) -> float:
         """A wrong pose gives the same slope again, and noise does not. So exact poses stay."""
@@ -201,8 +217,9 @@ def _damped(curvatures: Floats) -> Floats:
     """Levenberg and Marquardt's, with a floor for a photo with few rays, or only blank ones."""
     diagonals = np.einsum("pii->pi", curvatures)
     floor = _DAMPING * diagonals.mean(0) + 1e-20
-    return curvatures + (_DAMPING * diagonals + floor)[:, None] * np.eye(curvatures.shape[1])
+    added = (_DAMPING * diagonals + floor)[:, None] * np.eye(curvatures.shape[1])
+    return np.asarray(curvatures + added)
 
 
 def _limited(steps: Floats, longest: float) -> Floats:
-    return steps / np.maximum(np.abs(steps).max(1, keepdims=True) / longest, 1)
+    return np.asarray(steps / np.maximum(np.abs(steps).max(1, keepdims=True) / longest, 1))
