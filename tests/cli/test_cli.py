@@ -152,8 +152,8 @@ def test_eval_puts_photo_and_render_on_one_background(trained, small_capture, ou
     with Image.open(small_capture / "images/000.png") as image:
         rgba = np.asarray(image.resize((24, 24), Image.Resampling.BOX)) / 255
     photo = rgba[..., :3] * rgba[..., 3:] + value * (1 - rgba[..., 3:])
-    camera = load_checkpoint(trained).test_cameras[0]
-    view = nerf.load_field(trained).render(camera, (0, 0, 0), out_device="cpu")
+    checkpoint = load_checkpoint(trained)
+    view = checkpoint.as_photographed().render(checkpoint.test_cameras[0], (0, 0, 0), 0.01, "cpu")
     render = (view.colour + value * (1 - view.opacity[..., None])).numpy()
     psnr = -10 * math.log10(np.mean((render - photo) ** 2))
     assert found["views"][0]["psnr"] == pytest.approx(psnr, abs=0.01)
@@ -187,7 +187,7 @@ def test_render_writes_what_python_renders(trained, out):
     flags = "--views", "test", "--depth", "--background", "blue", "--device", "cpu"
     succeed("render", trained / FILE_NAME, "--out", out, *flags)
     checkpoint = load_checkpoint(trained)
-    view = checkpoint.field.render(checkpoint.test_cameras[2], (0, 0, 1))
+    view = checkpoint.as_photographed().render(checkpoint.test_cameras[2], (0, 0, 1))
     assert np.allclose(pixels(out / "test_0002.png"), view.colour.numpy(), atol=1 / 255)
     with np.load(out / "test_0002.npz") as arrays:
         assert np.array_equal(arrays["depth"], view.depth.numpy())

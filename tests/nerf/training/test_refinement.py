@@ -80,7 +80,7 @@ def test_vignetting_is_found_and_test_views_show_it(small_capture, device, tmp_p
     frozen = replace(SETTINGS, learning_rate=1e-9, final_learning_rate=1e-9, warmup_steps=1)
     frozen = replace(frozen, vignetting_rate=1)
     field = None
-    for falloff, settings in ((0, SETTINGS), (-3, frozen)):
+    for falloff, settings in ((0, replace(SETTINGS, vignetting_rate=0)), (-3, frozen)):
         for frame, values in zip(frames, clean, strict=True):
             shown = values * np.exp(falloff * (r2 - r2.mean()))[..., None]
             Image.fromarray((shown.clip(0, 1) * 255).round().astype(np.uint8)).save(frame.path)

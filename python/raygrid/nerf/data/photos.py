@@ -58,7 +58,7 @@ class Frame:
     path: Path
     camera: Camera
     has_alpha: bool
-    """Whether it has transparent pixels, of its own or by its `cutout`."""
+    """Whether it has alpha, of its own or by its cutout."""
     orientation: int = 1
     """The EXIF orientation by which the stored pixels are turned to suit the camera."""
     mask: Mask | None = None
@@ -68,6 +68,7 @@ class Frame:
     turns: int = 0
     """The quarter turns clockwise that would stand it upright, if its pose ignores its EXIF tag."""
     cutout: Cutout | None = None
+    """What gives it alpha, beyond any of its own."""
     crop_radius: float | None = None
     """Only a circle about the picture's middle counts. This is its radius over the width."""
     image_id: int | None = None
