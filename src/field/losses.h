@@ -179,7 +179,7 @@ struct DepthLoss : LossTerm {
 };
 
 template <class... Terms>
-struct LossSum : Terms... {
+struct LossSum : Terms... {  // NOLINT(misc-multiple-inheritance): each term is a mixin.
   void each_setting(const auto& visit) { (Terms::each_setting(visit), ...); }
 
   RAYGRID_HD float of_ray(const LossContext& context, const LossRay& traced,
