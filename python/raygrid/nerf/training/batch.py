@@ -27,7 +27,7 @@ class Batch:
             length and zero weight may follow them.
         density: [S], with gradients, as all that follows has.
         weights: [S]: each sample's share of its ray.
-        colour: [N, 3]: the rendered pixel, at its photo's exposure and over the same background.
+        colour: [N, 3]: the rendered pixel, with its photo's exposure, vignetting and background.
         opacity: [N].
         depth: [N]: the distance along the ray, times the opacity.
     """
